@@ -5,5 +5,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["gwas_mpi*"]), "gwas_mpi.kernels", "gwas_mpi.jobs"],
     package_dir={"gwas_mpi.kernels": "kernels", "gwas_mpi.jobs": "jobs"},
-    package_data={"gwas_mpi": ["py.typed"], "gwas_mpi.kernels": ["*.cu", "*.cuh"], "gwas_mpi.jobs": ["*.sbatch"]},
+    package_data={
+        "gwas_mpi": ["py.typed", "reporting/assets/*"],
+        "gwas_mpi.kernels": ["*.cu", "*.cuh"],
+        "gwas_mpi.jobs": ["*.sbatch"],
+    },
 )

@@ -13,7 +13,7 @@ import numpy as np
 from tools import read_table, simulate
 
 import gwas_mpi
-from gwas_mpi.options import CohortDesign
+from gwas_mpi.options.simulation import CohortDesign
 from gwas_mpi.simulation.cohort import draw_pedigree, genotype_rows
 
 LEVELS = (1e-2, 1e-3, 1e-4, 1e-5)

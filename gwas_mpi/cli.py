@@ -13,16 +13,8 @@ import typer
 
 import gwas_mpi
 from gwas_mpi.errors import GwasError
-from gwas_mpi.options import COMMANDS, Files, Names, Numbers, flag
-
-_HELP = {
-    "run": ("Fit the mixed model, then test every variant.", "--geno cohort --pheno traits.tsv --out results"),
-    "fit": ("Step 1: fit the mixed model, and store it in model.h5.", "--geno cohort --pheno traits.tsv --out model"),
-    "test": ("Step 2: test variants against a stored model.", "--model model --geno 'chr*.bed' --out results"),
-    "score": ("Apply polygenic weights to a cohort.", "--model model --geno other --out scores"),
-    "convert": ("Write genotypes as one HDF5 store.", "--geno 'chr*.bed' --out store"),
-    "simulate": ("Simulate a cohort and traits, with the truth beside them.", "--samples 20000 --out cohort"),
-}
+from gwas_mpi.options import COMMANDS
+from gwas_mpi.options.base import Files, Names, Numbers, flag
 
 
 def _parameter(item: Field[Any]) -> inspect.Parameter:
@@ -47,7 +39,7 @@ def _command(name: str) -> Callable[..., None]:
             trait, reason = next(iter(failed.items()))
             raise GwasError(f"{len(failed)} trait(s) have no results, and the rest do; {trait}: {reason}")
 
-    parameters = [_parameter(item) for group in COMMANDS[name] for item in fields(group)]
+    parameters = [_parameter(item) for group in COMMANDS[name].groups for item in fields(group)]
     parameters.sort(key=lambda parameter: parameter.default is not inspect.Parameter.empty)
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -88,8 +80,10 @@ def main() -> None:
     gc.set_threshold(100_000)  # importing Numba makes so many objects that collections would cost a small job dearly
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_program)
-    for name, (summary, example) in _HELP.items():
-        app.command(name, help=summary, epilog=f"\b\nExample: gwas-mpi {name} {example}")(_command(name))
+    for name, command in COMMANDS.items():
+        app.command(name, help=command.summary, epilog=f"\b\nExample: gwas-mpi {name} {command.example}")(
+            _command(name)
+        )
     # Idle OpenMP threads spin for milliseconds by default, which is ruinous on cores shared with other jobs.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     signal.signal(signal.SIGTERM, _terminate)

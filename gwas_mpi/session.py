@@ -16,7 +16,8 @@ from gwas_mpi import __version__
 from gwas_mpi.backend import Backend, open_backend
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.output import OutputFolder
-from gwas_mpi.options import Common, Options
+from gwas_mpi.options.base import Options
+from gwas_mpi.options.common import Common
 from gwas_mpi.parallel import Ranks, world
 from gwas_mpi.progress import Progress, StderrHandler
 

@@ -23,7 +23,7 @@ from gwas_mpi.mixed.selection import group_traits, in_hla, select_variants
 from gwas_mpi.mixed.structure import distinct_components
 from gwas_mpi.mixed.svi import StochasticAscent
 from gwas_mpi.mixed.trainer import Trainer
-from gwas_mpi.options import Fitting
+from gwas_mpi.options.gwas import Fitting
 from gwas_mpi.progress import Progress
 from gwas_mpi.traits import Trait
 

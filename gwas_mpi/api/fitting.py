@@ -26,7 +26,8 @@ from gwas_mpi.mixed.models import Optimiser
 from gwas_mpi.mixed.screening import unusable_traits
 from gwas_mpi.mixed.selection import group_traits, in_hla, modelled_variants, select_variants
 from gwas_mpi.mixed.svi import StochasticAscent
-from gwas_mpi.options import Filters, Fitting, Tables
+from gwas_mpi.options.common import Filters, Tables
+from gwas_mpi.options.gwas import Fitting
 from gwas_mpi.session import Session
 from gwas_mpi.traits import Trait
 

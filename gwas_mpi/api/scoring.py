@@ -14,7 +14,7 @@ from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.model_file import ModelReader
 from gwas_mpi.io.output import fingerprint
 from gwas_mpi.io.subset import SampleSubset
-from gwas_mpi.options import Scoring
+from gwas_mpi.options.gwas import Scoring
 from gwas_mpi.session import Session
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.output import SharedFiles, fingerprint
 from gwas_mpi.io.samples import Samples
 from gwas_mpi.io.subset import SampleSubset
-from gwas_mpi.options import CohortDesign, TraitDesign
+from gwas_mpi.options.simulation import CohortDesign, TraitDesign
 from gwas_mpi.session import Session
 from gwas_mpi.simulation.cohort import Pedigree, draw_pedigree, genotype_rows, positions
 from gwas_mpi.simulation.traits import draw_covariates, draw_effects, draw_trait

@@ -19,7 +19,8 @@ from gwas_mpi.io.model_file import ModelReader, StoredGroup, StoredTrait
 from gwas_mpi.io.output import SharedFiles, fingerprint
 from gwas_mpi.io.study import read_sample_weights
 from gwas_mpi.io.subset import SampleSubset
-from gwas_mpi.options import Filters, Testing
+from gwas_mpi.options.common import Filters
+from gwas_mpi.options.gwas import Testing
 from gwas_mpi.session import Session
 from gwas_mpi.traits import Trait
 

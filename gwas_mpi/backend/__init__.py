@@ -14,12 +14,12 @@ def open_backend(device: str, local_rank: int = 0) -> Backend:
     if device == "cpu":
         return CpuBackend()
     from gwas_mpi.backend.cuda import CudaBackend, why_unavailable
-    from gwas_mpi.backend.selfcheck import check_against
+    from gwas_mpi.backend.selfcheck import verify
 
     if reason := why_unavailable():
         if device == "cuda":
             raise GwasError(f"--device cuda: {reason}")
         return CpuBackend()
     backend = CudaBackend(local_rank)
-    check_against(backend, CpuBackend())
+    verify(backend)
     return backend

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gwas_mpi.backend.descent import DescentKernels
 from gwas_mpi.backend.layout import Array, padded
+from gwas_mpi.backend.networks import NetworkKernels
 
 MAX_SLICES = 4
 ADAM_DECAYS = (0.7, 0.98)
@@ -81,7 +83,7 @@ def slices_for(rows: np.ndarray, precision: float) -> int:
     return next((n for n in range(1, MAX_SLICES) if spread / digit_limit(n) <= precision), MAX_SLICES)
 
 
-class Backend(ABC):
+class Backend(DescentKernels, NetworkKernels, ABC):
     """Kernels on one device. Arguments are C-contiguous arrays of that device, unless a docstring says otherwise."""
 
     name: str

@@ -1,8 +1,11 @@
 """Runs every kernel of two backends on one tiny problem, and stops if they disagree."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gwas_mpi.backend.base import AdamState, Backend, SweepModels, SweepVariants
+from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.layout import BLOCK, UNIT, imputed_tables
 from gwas_mpi.errors import GwasError
 
@@ -60,9 +63,12 @@ def _exercise(backend: Backend) -> dict[str, np.ndarray]:
     return found | {"close pairs": np.sort(backend.to_host(pairs) @ np.array([40, 1]))}
 
 
-def check_against(backend: Backend, reference: Backend) -> None:
-    found = _exercise(backend)
-    for name, expected in _exercise(reference).items():
+def verify(backend: Backend, exercise: Callable[[Backend], dict[str, np.ndarray]] = _exercise) -> None:
+    """Stops unless `exercise` gives on a GPU what it gives on the CPU. A method passes one for its own kernels."""
+    if isinstance(backend, CpuBackend):
+        return
+    found = exercise(backend)
+    for name, expected in exercise(CpuBackend()).items():
         # A sweep rounds its update to 1/127 of the largest change, and two devices may round one entry differently.
         tolerance = (0.02 if name == "sweep" else 1e-4) * np.abs(expected).max()
         if found[name].shape != expected.shape or not (np.abs(found[name] - expected) <= tolerance).all():

@@ -11,7 +11,8 @@ from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.samples import Samples
 from gwas_mpi.io.text import read_lines
 from gwas_mpi.io.variants import Variants, canonical_chromosome
-from gwas_mpi.options import Filters, Testing
+from gwas_mpi.options.common import Filters
+from gwas_mpi.options.gwas import Testing
 
 Counts = dict[str, int]
 

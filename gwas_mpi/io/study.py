@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.samples import Samples
 from gwas_mpi.io.tables import SampleTable
-from gwas_mpi.options import Tables
+from gwas_mpi.options.common import Tables
 from gwas_mpi.traits import Trait
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ import numpy as np
 
 from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, MISSING
 from gwas_mpi.jit import kernel, parallel_kernel
-from gwas_mpi.options import CohortDesign
+from gwas_mpi.options.simulation import CohortDesign
 from gwas_mpi.streams import hashed, stream
 
 _TILE = 1024

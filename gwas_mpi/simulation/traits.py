@@ -4,7 +4,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from gwas_mpi.options import TraitDesign
+from gwas_mpi.options.simulation import TraitDesign
 from gwas_mpi.simulation.cohort import Pedigree
 from gwas_mpi.streams import stream
 

@@ -14,11 +14,11 @@ from gwas_mpi.backend.base import (
     Update,
     digit_limit,
 )
-from gwas_mpi.backend.cuda.source import OPTIONS, kernel_source
+from gwas_mpi.backend.cuda.descent import CudaDescent
+from gwas_mpi.backend.cuda.launcher import THREADS, groups
+from gwas_mpi.backend.cuda.networks import CudaNetworks
 from gwas_mpi.backend.layout import BLOCK, CHUNK, Array
-from gwas_mpi.errors import GwasError
 
-_THREADS = 128
 _MAX_SPAN = 1024
 
 
@@ -34,10 +34,6 @@ def why_unavailable() -> str | None:
         return f"CuPy sees no GPU ({error})"
 
 
-def _groups(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def _window(codes: Array, first_sample: int) -> tuple[int, int]:
     """The chunks in a packed row, and the first of them that a product covers."""
     return 4 * codes.shape[1] // CHUNK, first_sample // CHUNK
@@ -48,37 +44,10 @@ def _tile_rows(n_rows: int) -> int:
     return next((rows for rows in (8, 16, 32) if n_rows <= rows), 64)
 
 
-class CudaBackend(Backend):
+class CudaBackend(CudaDescent, CudaNetworks, Backend):
     name = "cuda"
     gram_panel = BLOCK
     max_models = 1280
-
-    def __init__(self, local_rank: int) -> None:
-        import cupy
-
-        self.xp = cupy
-        device = local_rank % cupy.cuda.runtime.getDeviceCount()
-        cupy.cuda.Device(device).use()
-        properties = cupy.cuda.runtime.getDeviceProperties(device)
-        self.description = f"GPU {device}, {properties['name'].decode()}"
-        self._n_multiprocessors = properties["multiProcessorCount"]
-        self._kernels: dict[str, Any] = {}
-        self._modules: dict[str, Any] = {}
-
-    def _launch(self, file: str, name: str, grid: tuple[int, ...], *arguments: Any) -> None:
-        """Python integers go as int32."""
-        if name not in self._kernels:
-            try:
-                if file not in self._modules:
-                    self._modules[file] = self.xp.RawModule(code=kernel_source(file), options=OPTIONS)
-                self._kernels[name] = self._modules[file].get_function(name)
-            except Exception as error:  # a missing NVRTC, too old a driver and too old a card all raise differently
-                raise GwasError(
-                    f"{file}.cu does not compile for {self.description} ({error}); use --device cpu"
-                ) from error
-        if all(grid):
-            values = tuple(np.int32(value) if isinstance(value, int) else value for value in arguments)
-            self._kernels[name](grid, (_THREADS,), values)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return self.xp.empty(shape, dtype)
@@ -89,11 +58,11 @@ class CudaBackend(Backend):
     def free_memory(self, n_ranks_on_node: int) -> int:
         self.xp.get_default_memory_pool().free_all_blocks()
         runtime = self.xp.cuda.runtime
-        return runtime.memGetInfo()[0] // _groups(n_ranks_on_node, runtime.getDeviceCount())
+        return runtime.memGetInfo()[0] // groups(n_ranks_on_node, runtime.getDeviceCount())
 
     def count_codes(self, codes: Array, masks: Array) -> Array:
         counts = self.empty((len(masks), len(codes), 4), np.int32)
-        grid = (_groups(len(codes), _THREADS // 32), len(masks))
+        grid = (groups(len(codes), THREADS // 32), len(masks))
         self._launch("count_codes", "count_codes", grid, codes, masks, counts, len(codes), codes.shape[1] // 8)
         return counts
 
@@ -103,7 +72,7 @@ class CudaBackend(Backend):
             xp.empty((n_rows * n_slices, n_padded), np.int8), xp.empty(n_rows, np.float32), xp.zeros(n_rows, np.int64)
         )
         inputs, n_words = (rows, weights, weight_of_row, xp.zeros(n_rows, np.int32)), n_padded // 16
-        grid = (n_rows, _groups(n_words, _THREADS))
+        grid = (n_rows, groups(n_words, THREADS))
         self._launch("quantize", "find_peaks", grid, *inputs, n_words)
         self._launch(
             "quantize", "write_digits", grid, *inputs, *out, n_words, n_slices, np.float32(digit_limit(n_slices))
@@ -112,23 +81,23 @@ class CudaBackend(Backend):
 
     def expand(self, codes: Array, tables: Array, mask: Array) -> Array:
         digits, n_words = self.empty((len(codes), len(mask)), np.int8), len(mask) // 16
-        self._launch("expand", "expand", (len(codes), _groups(n_words, _THREADS)), codes, tables, mask, digits, n_words)
+        self._launch("expand", "expand", (len(codes), groups(n_words, THREADS)), codes, tables, mask, digits, n_words)
         return digits
 
     def dot_digits(self, codes: Array, tables: Array, digits: Array, first_sample: int = 0) -> Array:
         n_variants, n_rows, n_chunks = len(codes), len(digits), digits.shape[1] // CHUNK
         sums, tile = self.xp.zeros((n_rows, n_variants), np.int64), _tile_rows(n_rows)
-        grid = (_groups(n_variants, 256), _groups(n_rows, tile))
+        grid = (groups(n_variants, 256), groups(n_rows, tile))
         # One block of variants would leave most of the card idle, so the samples are split until it is full.
         splits = max(1, 4 * self._n_multiprocessors // max(1, grid[0] * grid[1]))
-        span = min(max(_groups(n_chunks, splits), 4), _MAX_SPAN)
+        span = min(max(groups(n_chunks, splits), 4), _MAX_SPAN)
         arguments = (codes, tables, digits, sums, n_variants, n_rows, n_chunks, span, *_window(codes, first_sample))
-        self._launch("dot_digits", f"dot_digits_{tile}", (*grid, _groups(n_chunks, span)), *arguments)
+        self._launch("dot_digits", f"dot_digits_{tile}", (*grid, groups(n_chunks, span)), *arguments)
         return sums
 
     def add_digits(self, codes: Array, tables: Array, update: Update, out: Array, first_sample: int = 0) -> None:
         n_slices, tile = len(update.digits) // len(out), _tile_rows(len(out))
-        grid = (out.shape[1] // CHUNK, _groups(len(out), tile))
+        grid = (out.shape[1] // CHUNK, groups(len(out), tile))
         arguments = (codes, tables, *update, out, len(codes), len(out), *_window(codes, first_sample), n_slices)
         for s in range(n_slices):
             self._launch("add_digits", f"add_digits_{tile}", grid, *arguments, s)
@@ -150,7 +119,7 @@ class CudaBackend(Backend):
         )
         arrays = (sums, residuals.scale, residuals.total, correlation, *variants, *models, *update)
         sizes = (n_models, len(sums) // n_models, sums.shape[1], len(variants.mean), n_covariates)
-        self._launch("sweep", "sweep", (_groups(n_models, _THREADS // 32),), *arrays, *sizes, start, segment, n_sweeps)
+        self._launch("sweep", "sweep", (groups(n_models, THREADS // 32),), *arrays, *sizes, start, segment, n_sweeps)
         return update
 
     def draw_gradients(
@@ -166,17 +135,17 @@ class CudaBackend(Backend):
     ) -> tuple[Array, Array]:
         out, n_batch = (self.empty(mean.shape, np.float32), self.empty(mean.shape, np.float32)), mean.shape[1]
         arguments = (mean, variance, values, masks, index, *out, n_batch, values.shape[1], first_sample, key, binary)
-        self._launch("draw_gradients", "draw_gradients", (len(mean), _groups(n_batch, _THREADS)), *arguments)
+        self._launch("draw_gradients", "draw_gradients", (len(mean), groups(n_batch, THREADS)), *arguments)
         return out
 
     def adam_step(self, state: AdamState, gradient: Array, curvature: Array, rate: Array, step: int) -> None:
         n_models, n_variants = gradient.shape
         arguments = (*state, gradient, curvature, rate, n_variants, step, *map(np.float32, ADAM_DECAYS))
-        self._launch("adam_step", "adam_step", (n_models, _groups(n_variants, _THREADS)), *arguments)
+        self._launch("adam_step", "adam_step", (n_models, groups(n_variants, THREADS)), *arguments)
 
     def close_pairs(self, bits: Array, start: int, stop: int, limit: int, capacity: int) -> Array | None:
         pairs, found = self.empty((capacity, 2), np.int32), self.xp.zeros(1, np.uint64)
-        grid = (_groups(bits.shape[1] - start, _THREADS), _groups(stop - start, 32))
+        grid = (groups(bits.shape[1] - start, THREADS), groups(stop - start, 32))
         self._launch("close_pairs", "close_pairs", grid, bits, pairs, found, *bits.shape, start, stop, limit, capacity)
         n_found = int(self.to_host(found)[0])
         return pairs[:n_found] if n_found <= capacity else None
