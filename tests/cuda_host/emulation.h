@@ -21,6 +21,8 @@
 struct Index { unsigned x, y, z; };
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 static Index threadIdx, blockIdx, blockDim, gridDim;
 using std::max;
@@ -97,7 +99,7 @@ static bool run_block(bool backwards) {
 template <typename T>
 constexpr char code_of() {
     using Target = std::remove_cv_t<std::remove_pointer_t<T>>;
-    if (!std::is_pointer_v<T>) return std::is_same_v<T, int> ? 'i' : std::is_same_v<T, float> ? 'f' : '?';
+    if (!std::is_pointer_v<T>) return std::is_same_v<T, int> ? 'i' : std::is_same_v<T, float> ? 'f' : std::is_same_v<T, double> ? 'd' : '?';
     if (std::is_same_v<Target, float> || std::is_same_v<Target, float4>) return 'F';
     if (std::is_same_v<Target, double>) return 'D';
     return std::is_same_v<Target, int> ? 'I' : std::is_same_v<Target, long long> ? 'L' : 'U';
@@ -129,15 +131,41 @@ inline void __syncthreads() { host::wait(host::block_barrier, blockDim.x); }
 inline void __syncwarp() { host::exchange(0); }
 template <typename T> T __shfl_sync(unsigned, T value, int lane) { return host::exchange(value)[lane]; }
 template <typename T> T __shfl_xor_sync(unsigned, T value, int gap) { return host::exchange(value)[(threadIdx.x % 32) ^ gap]; }
+template <typename T> T __shfl_down_sync(unsigned, T value, int gap) {
+    const int lane = threadIdx.x % 32;
+    return host::exchange(value)[lane + gap < 32 ? lane + gap : lane];
+}
+template <typename T> T __shfl_up_sync(unsigned, T value, int gap) {
+    const int lane = threadIdx.x % 32;
+    return host::exchange(value)[lane >= gap ? lane - gap : lane];
+}
+inline unsigned __ballot_sync(unsigned, int vote) {
+    const int* votes = host::exchange(vote);
+    unsigned bits = 0;
+    for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane] != 0) << lane;
+    return bits;
+}
+inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
+inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
+template <typename T> T __ldg(const T* cell) { return *cell; }
 template <typename T> T atomicAdd(T* cell, T value) { return std::exchange(*cell, *cell + value); }
-inline int atomicMax(int* cell, int value) { return std::exchange(*cell, max(*cell, value)); }
+template <typename T> T atomicMax(T* cell, T value) { return std::exchange(*cell, max(*cell, value)); }
+template <typename T> T atomicMin(T* cell, T value) { return std::exchange(*cell, min(*cell, value)); }
+template <typename T> T atomicOr(T* cell, T value) { return std::exchange(*cell, *cell | value); }
+inline int __popc(unsigned word) { return __builtin_popcount(word); }
+inline int __ffs(int word) { return __builtin_ffs(word); }
+inline int __clz(int word) { return word ? __builtin_clz(word) : 32; }
 inline int __popcll(unsigned long long word) { return __builtin_popcountll(word); }
 inline int __float2int_rn(float value) { return (int)std::nearbyint(value); }
 inline int __float_as_int(float value) { int bits; std::memcpy(&bits, &value, 4); return bits; }
 inline float __int_as_float(int bits) { float value; std::memcpy(&value, &bits, 4); return value; }
 inline float __fdividef(float x, float y) { return x / y; }
 inline float cospif(float x) { return (float)std::cos(M_PI * x); }
+inline float sinpif(float x) { return (float)std::sin(M_PI * x); }
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+inline double rsqrt(double x) { return 1 / std::sqrt(x); }
 #define __expf expf
+#define __logf logf
 
 inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
     const unsigned long long bytes = (unsigned long long)y << 32 | x;

@@ -18,7 +18,7 @@ import numpy as np
 
 HEADER = Path(__file__).parents[1] / "emulation.h"
 _POINTER_CODES = {"float32": "F", "float64": "D", "int32": "I", "int64": "L"}
-_POINTER_CODES |= dict.fromkeys(("uint8", "int8", "uint32", "uint64"), "U")
+_POINTER_CODES |= dict.fromkeys(("uint8", "int8", "int16", "uint16", "uint32", "uint64"), "U")
 
 
 def _unwrap(value, host_allowed=False):
@@ -65,26 +65,16 @@ class ndarray:
     T = property(lambda self: ndarray(self._data.T))
 
 
-for _name in ("astype", "copy", "sum", "max", "ravel", "reshape", "diagonal"):
+for _name in ("astype", "copy", "sum", "max", "min", "any", "argmax", "transpose", "ravel", "reshape", "diagonal"):
     setattr(ndarray, _name, _lift(getattr(np.ndarray, _name)))
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "and", "rshift"):
+for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "and", "or", "lshift", "rshift"):
     for _form in ("", "r", "i"):
         setattr(ndarray, f"__{_form}{_name}__", _lift(getattr(np.ndarray, f"__{_form}{_name}__")))
-for _name in ("neg", "gt", "lt"):
+for _name in ("neg", "gt", "lt", "ge", "le", "eq", "ne"):
     setattr(ndarray, f"__{_name}__", _lift(getattr(operator, _name)))
-for _name in (
-    "zeros",
-    "zeros_like",
-    "ones",
-    "arange",
-    "abs",
-    "maximum",
-    "rint",
-    "sqrt",
-    "exp",
-    "clip",
-    "fill_diagonal",
-):
+_FUNCTIONS = """abs arange ascontiguousarray clip concatenate exp fill_diagonal full log maximum minimum ones rint sqrt
+stack where zeros zeros_like"""
+for _name in _FUNCTIONS.split():
     globals()[_name] = _lift(getattr(np, _name))
 
 
@@ -143,7 +133,7 @@ def _argument(value):
     if isinstance(value, ndarray):
         assert value._data.flags.c_contiguous, "a kernel was given a strided array"
         return np.array([value._data.ctypes.data], np.uint64), _POINTER_CODES[value.dtype.name]
-    return np.array([value]), {np.int32: "i", np.float32: "f"}[type(value)]
+    return np.array([value]), {np.int32: "i", np.float32: "f", np.float64: "d"}[type(value)]
 
 
 cuda = SimpleNamespace(
