@@ -3,22 +3,22 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from gwas_mpi.api.loading import counted_batches
-from gwas_mpi.backend.layout import UNIT, alt_mean, dosage_variance, imputed_tables, padded
+from gwas_mpi.api.designs import DesignModule
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io import bed, results
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.output import SharedFiles, fingerprint
 from gwas_mpi.io.samples import Samples
-from gwas_mpi.io.subset import SampleSubset
-from gwas_mpi.options.simulation import CohortDesign, TraitDesign
+from gwas_mpi.options.simulation import DESIGNS, CohortDesign, TraitDesign
 from gwas_mpi.session import Session
 from gwas_mpi.simulation.cohort import Pedigree, draw_pedigree, genotype_rows, positions
-from gwas_mpi.simulation.traits import draw_covariates, draw_effects, draw_trait
+from gwas_mpi.simulation.traits import draw_covariates
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Simulation:
     """The true effect of each causal variant on each trait."""
     samples: Path
     """Each sample's population, family, degree of relationship and true genetic values."""
+    extras: dict[str, Path]
+    """The design's own tables, by file name."""
 
 
 def simulate_study(session: Session, cohort: CohortDesign, design: TraitDesign) -> Simulation:
@@ -39,7 +41,8 @@ def simulate_study(session: Session, cohort: CohortDesign, design: TraitDesign) 
     files = GenotypeFiles(cohort.geno) if cohort.geno else None
     step = fingerprint(files.paths if files else [], cohort, design, seed)
     tables = ["traits.tsv", "covariates.tsv", "true_effects.tsv.gz", "true_samples.tsv"]
-    out.claim(tables + ([] if files else ["cohort.bed", "cohort.bim", "cohort.fam"]), step)
+    module = cast(DesignModule, import_module(DESIGNS[cohort.design].module))
+    out.claim([*tables, *module.TABLES] + ([] if files else ["cohort.bed", "cohort.bim", "cohort.fam"]), step)
     with out.staging(step) as folder:
         if files:
             session.note_inputs(files.paths)
@@ -50,21 +53,22 @@ def simulate_study(session: Session, cohort: CohortDesign, design: TraitDesign) 
             files = GenotypeFiles([str(folder / "cohort.bed")])
         session.count({"samples": len(files.samples), "variants": len(files.variants)})
         with session.progress.stage("Simulating traits"):
-            effects, genetic = _genetic_values(session, files, design)
+            covariates = draw_covariates(design, len(files.samples), seed)
+            truth = module.draw(session, files, pedigree, covariates, design)
             if session.ranks.rank == 0:
-                covariates = draw_covariates(design, len(files.samples), seed)
-                traits = {
-                    f"Y{t + 1}": draw_trait(design, t, g, pedigree, covariates, seed) for t, g in enumerate(genetic)
-                }
-                _write_table(folder / tables[0], files.samples, traits)
+                names = [f"Y{t + 1}" for t in range(design.n_traits)]
+                _write_table(folder / tables[0], files.samples, dict(zip(names, truth.traits, strict=True)))
                 if len(covariates):
                     _write_table(folder / tables[1], files.samples, {f"C{c + 1}": x for c, x in enumerate(covariates)})
-                _write_effects(folder / tables[2], files, list(traits), effects)
-                truth = vars(pedigree) | dict(zip(traits, genetic, strict=True))
-                _write_table(folder / tables[3], files.samples, truth)
+                _write_effects(folder / tables[2], files, names, truth.effects)
+                about_samples = vars(pedigree) | dict(zip(names, truth.genetic, strict=True))
+                _write_table(folder / tables[3], files.samples, about_samples)
+                for name, columns in truth.tables.items():
+                    results.write_plain(folder / name, columns)
     pheno, covar, true_effects, true_samples = (out.path / name for name in tables)
     geno = cohort.geno or (str(out.path / "cohort.bed"),)
-    return Simulation(geno, pheno, covar if design.n_covariates else None, true_effects, true_samples)
+    extras = {name: out.path / name for name in module.TABLES}
+    return Simulation(geno, pheno, covar if design.n_covariates else None, true_effects, true_samples, extras)
 
 
 def _write_cohort(session: Session, design: CohortDesign, folder: Path) -> Pedigree:
@@ -88,30 +92,6 @@ def _write_cohort(session: Session, design: CohortDesign, folder: Path) -> Pedig
         shared.finish(["cohort.bed", "cohort.bim", "cohort.fam"], trailer=b"")
         session.ranks.gather(None)
     return pedigree
-
-
-def _genetic_values(session: Session, files: GenotypeFiles, design: TraitDesign) -> tuple[np.ndarray, np.ndarray]:
-    """Effects per allele [n_traits, n_variants], and the values [n_traits, n_samples] they give, of variance h2."""
-    backend, ranks, n_samples = session.backend, session.ranks, len(files.samples)
-    names, chromosome = files.variants.chromosomes
-    odd = np.array([name.isdecimal() and int(name) % 2 == 1 for name in names])[chromosome]
-    if not odd.any():
-        raise GwasError(f"{files.paths[0]}: causal variants go on odd-numbered chromosomes, and there are none")
-    draws = np.stack([draw_effects(design, trait, odd, session.seed) for trait in range(design.n_traits)])
-    causal = np.flatnonzero(draws.any(axis=0))
-    effects, total = np.zeros_like(draws), backend.xp.zeros((len(draws), padded(n_samples)), np.float32)
-    for places, codes, counts in counted_batches(session, files, causal, SampleSubset(np.ones(n_samples, bool))):
-        index = causal[places]
-        mean, variance = alt_mean(counts), dosage_variance(counts)
-        effects[:, index] = draws[:, index] * (variance > 0) * np.maximum(variance, 1e-12) ** (design.maf_exponent / 2)
-        tables, centre, values = map(backend.to_device, (imputed_tables(mean), UNIT * mean, effects[:, index] / UNIT))
-        backend.add_product(codes, tables, centre, values, 3, total)
-    genetic = ranks.sum(backend.to_host(total)[:, :n_samples].astype(np.float64))
-    genetic -= genetic.mean(axis=1, keepdims=True)
-    if not (spread := genetic.std(axis=1, keepdims=True)).all():
-        raise GwasError("every causal variant of a trait is constant in these samples; raise --polygenicity")
-    scale = np.sqrt(design.h2) / spread
-    return ranks.sum(effects) * scale, genetic * scale
 
 
 def _write_table(path: Path, samples: Samples, columns: dict[str, np.ndarray]) -> None:

@@ -6,8 +6,24 @@ from gwas_mpi.options.base import Command, Files, Numbers, Options, option
 from gwas_mpi.options.common import Common
 
 
+@dataclass(frozen=True)
+class Design:
+    module: str
+    """A `gwas_mpi.api.designs.DesignModule`."""
+    min_maf: float = 0.01
+    spectrum: float = 0.5
+    """The density of minor allele frequencies is MAF to minus this power: 0 on an array, over 1 in an exome."""
+
+
+DESIGNS = {
+    "polygenic": Design("gwas_mpi.api.designs.polygenic"),
+    "rare-variants": Design("gwas_mpi.api.designs.rare_variants", min_maf=0.001, spectrum=1.5),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class CohortDesign(Options):
+    design: str = option("What causes the traits.", "polygenic", tuple(DESIGNS))
     geno: Files = option("Simulate traits on these genotypes, instead of making a cohort.", ())
     samples: int = option("Samples in the cohort.", 5_000)
     variants: int = option("Variants in the cohort.", 11_000)
@@ -17,7 +33,13 @@ class CohortDesign(Options):
     siblings: float = option("The share of samples with a full sibling in the cohort.", 0.1)
     half_siblings: float = option("The share of samples with a half sibling.", 0.0)
     missing_rate: float = option("The share of calls that are missing.", 0.002)
-    min_maf: float = option("The lowest minor allele frequency, before drift and sampling.", 0.01)
+    min_maf: float | None = option(
+        "The lowest minor allele frequency, before drift and sampling. Default: 0.01; for rare-variants, 0.001.", None
+    )
+
+    @property
+    def least_maf(self) -> float:
+        return DESIGNS[self.design].min_maf if self.min_maf is None else self.min_maf
 
     def rules(self) -> list[tuple[bool, str]]:
         shares = (self.siblings, self.half_siblings)
@@ -28,7 +50,7 @@ class CohortDesign(Options):
             (0 <= self.fst < 1, "--fst must be at least 0 and below 1"),
             (min(shares) >= 0 and sum(shares) <= 1, "--siblings and --half-siblings are shares, at most 1 in all"),
             (0 <= self.missing_rate < 1, "--missing-rate must be at least 0 and below 1"),
-            (0 < self.min_maf < 0.5, "--min-maf must be above 0 and below 0.5"),
+            (0 < self.least_maf < 0.5, "--min-maf must be above 0 and below 0.5"),
         ]
 
 
@@ -45,6 +67,10 @@ class TraitDesign(Options):
     ancestry_variance: float = option("The share of the variance that goes with the population.", 0.05)
     shared_environment: float = option("The share common to full siblings; half siblings share half of it.", 0.2)
     prevalence: Numbers = option("The share of cases, or 0 for a quantitative trait. Traits take A,B in turn.", (0.0,))
+    causal_variants: int = option("rare-variants: causal variants of each trait.", 100)
+    causal_genes: int = option("rare-variants: the genes that hold them.", 10)
+    relative_risk: float = option("rare-variants: of each minor allele. A prevalence of 0 means 0.2 there.", 2.0)
+    gene_size: int = option("rare-variants: the mean number of variants in a gene.", 25)
 
     def rules(self) -> list[tuple[bool, str]]:
         shares = (self.h2, self.ancestry_variance, self.shared_environment)
@@ -56,6 +82,9 @@ class TraitDesign(Options):
             (min(self.polygenicity, default=0) > 0 and max(self.polygenicity) <= 1, "--polygenicity must be in (0, 1]"),
             (abs(self.maf_exponent) <= 2, "--maf-exponent must be from -2 to 2"),
             (min(self.prevalence, default=-1) >= 0 and max(self.prevalence) < 1, "--prevalence must be in [0, 1)"),
+            (1 <= self.causal_genes <= self.causal_variants, "--causal-genes must be from 1 to --causal-variants"),
+            (0.01 <= self.relative_risk <= 100, "--relative-risk must be from 0.01 to 100"),
+            (self.gene_size >= 1, "--gene-size must be at least 1"),
         ]
 
 

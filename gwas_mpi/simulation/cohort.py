@@ -14,7 +14,7 @@ import numpy as np
 
 from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, MISSING
 from gwas_mpi.jit import kernel, parallel_kernel
-from gwas_mpi.options.simulation import CohortDesign
+from gwas_mpi.options.simulation import DESIGNS, CohortDesign
 from gwas_mpi.streams import hashed, stream
 
 _TILE = 1024
@@ -77,13 +77,14 @@ def genotype_rows(design: CohortDesign, pedigree: Pedigree, seed: int, chromosom
 
 def _draw_arcs(design: CohortDesign, n_variants: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """uint32 [n_variants, 1 + n_populations], each arc's start and lengths; and the chance of a redraw before each."""
-    # A density of MAF^-1/2 lies between a sequenced spectrum and an array's.
-    frequency = rng.uniform(np.sqrt(design.min_maf), np.sqrt(0.5), n_variants) ** 2
+    power = 1 - DESIGNS[design.design].spectrum
+    low, high = sorted((design.least_maf**power, 0.5**power))
+    frequency = rng.uniform(low, high, n_variants) ** (1 / power)
     start = rng.random(n_variants)
     drift = rng.random((n_variants, design.populations))
     for j, back in enumerate(np.where(rng.random(n_variants) < 0.5, rng.geometric(0.3, n_variants), 0).tolist()):
         if 0 < back <= j:  # on the same branch of the genealogy as a neighbour
-            frequency[j] = min(0.5, max(design.min_maf, frequency[j - back] * (1 + 0.15 * rng.standard_normal())))
+            frequency[j] = min(0.5, max(design.least_maf, frequency[j - back] * (1 + 0.15 * rng.standard_normal())))
             start[j], drift[j] = start[j - back], drift[j - back]
     lengths = np.repeat(frequency[:, None], design.populations, axis=1)
     if design.fst > 0 and design.populations > 1:
