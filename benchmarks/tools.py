@@ -24,6 +24,8 @@ class Job:
     traits: list[str]
     threads: int = 1
     binary: bool = False
+    model_geno: Path | None = None
+    """For a peer's step 1, if not `geno`."""
 
     def first(self, n_traits, threads=1):
         return replace(self, traits=self.traits[:n_traits], threads=threads)
@@ -89,12 +91,16 @@ def read_bim(prefix):
     return read_table(f"{prefix}.bim", names=["chromosome", "rsid", "cm", "position", "alt", "ref"])
 
 
+def gwas_mpi_command(name, job, folder, *options):
+    settings = ["--threads", job.threads, "--device", "cpu", "--overwrite", "--out", folder]
+    return [sys.executable, "-m", "gwas_mpi", name, *settings, *options]
+
+
 def gwas_mpi(job, folder, *options, source=None):
     outcome = Outcome()
     inputs = ["--geno", source or job.geno, "--pheno", job.pheno, "--traits", ",".join(job.traits)]
     inputs += ["--covar", job.covar] if job.covar else []
-    settings = ["--threads", job.threads, "--device", "cpu", "--no-report", "--overwrite", "--out", folder, *options]
-    outcome.launch([sys.executable, "-m", "gwas_mpi", "run", *inputs, *settings], job, folder)
+    outcome.launch(gwas_mpi_command("run", job, folder, *inputs, "--no-report", *options), job, folder)
     for trait in job.traits:
         t = read_table(folder / f"{trait}.assoc.tsv.gz")
         outcome.add(job, trait, t["rsid"], t["effect_allele"], t["beta"], (t["beta"] / t["standard_error"]) ** 2)
@@ -115,11 +121,13 @@ def plink2(job, folder):
 
 def regenie(job, folder):
     outcome = Outcome()
-    shared = ["--bed", job.geno, "--phenoFile", job.pheno, "--phenoColList", ",".join(job.traits)]
+    shared = ["--phenoFile", job.pheno, "--phenoColList", ",".join(job.traits)]
     shared += ["--covarFile", job.covar, "--bsize", 1000, "--threads", job.threads, "--bt" if job.binary else "--qt"]
-    outcome.launch(["regenie", "--step", 1, *shared, "--out", folder / "fit"], job, folder)
+    outcome.launch(
+        ["regenie", "--step", 1, "--bed", job.model_geno or job.geno, *shared, "--out", folder / "fit"], job, folder
+    )
     second = ["--pred", folder / "fit_pred.list", "--out", folder / "r", *["--firth", "--approx"] * job.binary]
-    outcome.launch(["regenie", "--step", 2, *shared, *second], job, folder)
+    outcome.launch(["regenie", "--step", 2, "--bed", job.geno, *shared, *second], job, folder)
     for trait in job.traits:
         t = read_table(folder / f"r_{trait}.regenie", " ")
         outcome.add(job, trait, t["ID"], t["ALLELE1"], t["BETA"], t["CHISQ"])
@@ -133,11 +141,25 @@ def kvik(job, folder):
     chosen = ["FID", "IID", *job.traits]
     rows = zip(*(table[name] for name in chosen), strict=True)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "pheno.txt").write_text("".join(" ".join(map(str, row)) + "\n" for row in [chosen, *rows]))
-    shared = ["--bfile", job.geno, "--pheno", folder / "pheno.txt", "--covar", job.covar, "--max-threads", job.threads]
+    (folder / "pheno.txt").write_text(
+        "".join(" ".join(map(str, row)).replace("nan", "NA") + "\n" for row in [chosen, *rows])
+    )
+    shared = ["--pheno", folder / "pheno.txt", "--covar", job.covar, "--max-threads", job.threads]
     shared += ["--mpheno", "ALL"] * (len(job.traits) > 1)
-    outcome.launch(["ldak", "--kvik-step1", folder / "k", *shared, *["--binary", "YES"] * job.binary], job, folder)
-    outcome.launch(["ldak", "--kvik-step2", folder / "k", *shared], job, folder)
+    outcome.launch(
+        [
+            "ldak",
+            "--kvik-step1",
+            folder / "k",
+            "--bfile",
+            job.model_geno or job.geno,
+            *shared,
+            *["--binary", "YES"] * job.binary,
+        ],
+        job,
+        folder,
+    )
+    outcome.launch(["ldak", "--kvik-step2", folder / "k", "--bfile", job.geno, *shared], job, folder)
     for i, trait in enumerate(job.traits):
         t = read_table(folder / (f"k.step2.pheno{i + 1}.assoc" if len(job.traits) > 1 else "k.step2.assoc"))
         beta, error = (t["Approx_Log_OR"], t["Approx_SE"]) if job.binary else (t["Effect"], t["SE"])

@@ -1,11 +1,13 @@
 """What every command sets up: ranks, threads, a device, the output folder, run.log and run.json."""
 
 import logging
+import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,12 @@ import threadpoolctl
 from gwas_mpi import __version__
 from gwas_mpi.backend import Backend, open_backend
 from gwas_mpi.errors import GwasError
+from gwas_mpi.io import ledger, parts
+from gwas_mpi.io.ledger import Ledger
 from gwas_mpi.io.output import OutputFolder
 from gwas_mpi.options.base import Options
-from gwas_mpi.options.common import Common
-from gwas_mpi.parallel import Ranks, world
+from gwas_mpi.options.common import Common, Splitting
+from gwas_mpi.parallel import Ranks, Task, world
 from gwas_mpi.progress import Progress, StderrHandler
 
 log = logging.getLogger("gwas_mpi")
@@ -35,6 +39,21 @@ class Session:
     progress: Progress
     record: dict[str, Any]
     """This run's entries in run.json."""
+    task: Task
+    _at_end: ExitStack
+    _ledgers: list[Ledger] = field(default_factory=list)
+
+    def checkpoints(self, step: str) -> Ledger:
+        """Collective: the records of the step with this fingerprint. They are deleted when the command succeeds."""
+        self._ledgers.append(Ledger(self.output.path / ledger.FOLDER / step, self.ranks, self.task))
+        return self._ledgers[-1]
+
+    def scratch(self) -> Path:
+        """Collective: a new folder that all ranks see, and that goes when the command ends."""
+        folder = self.output.hidden_folder()
+        if self.ranks.rank == 0:
+            self._at_end.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
 
     def count(self, counts: dict[str, int], heading: str = "") -> None:
         """Logs and records how many samples or variants are left after each filter."""
@@ -50,13 +69,15 @@ def open_session(command: str, common: Common, *others: Options) -> Iterator[Ses
     start, ranks = time.perf_counter(), world()
     n_threads = min(common.threads or ranks.n_cores(), numba.config.NUMBA_NUM_THREADS)
     output = OutputFolder(common.out, ranks, common.overwrite)
+    task = _task(others)
     speaks = ranks.rank == 0 and not common.quiet
+    log_name = f"run.task-{task.number}.log" if task.count > 1 else "run.log"
     with ExitStack() as stack:
         stack.callback(numba.set_num_threads, numba.get_num_threads())
         numba.set_num_threads(n_threads)
         # The kernels own the cores: idle BLAS threads would spin against them.
         stack.enter_context(threadpoolctl.threadpool_limits(1, "blas"))
-        file = logging.FileHandler(output.path / "run.log", encoding="utf-8") if ranks.rank == 0 else None
+        file = logging.FileHandler(output.path / log_name, encoding="utf-8") if ranks.rank == 0 else None
         stack.enter_context(_logging_to(file, speaks))
         backend = open_backend(common.device, ranks.local_rank)
         log.info(
@@ -68,20 +89,46 @@ def open_session(command: str, common: Common, *others: Options) -> Iterator[Ses
         record: dict[str, Any] = {"version": __version__, "command": command, "options": options, "seed": common.seed}
         record |= {"device": backend.description, "ranks": ranks.size, "threads": n_threads}
         record |= {"input_bytes": {}, "counts": {}, "seconds": progress.seconds}
-        yield Session(ranks, backend, common.memory_bytes, common.seed, output, progress, record)
-        progress.seconds["Total"] = time.perf_counter() - start
+        session = Session(ranks, backend, common.memory_bytes, common.seed, output, progress, record, task, stack)
+        yield session
+        ranks.gather(None)
+        progress.seconds["Total"] = seconds = time.perf_counter() - start
+        if task.count > 1:
+            ranks.on_first(lambda: parts.mark_done([book.folder for book in session._ledgers], task, record))
+            log.info("Task %d of %d finished in %.1f s", task.number, task.count, seconds)
+            log.warning("There are no tables until all tasks are joined: gwas-mpi merge --out %s", output.path)
+            return
         _finish_record(output, record)
-        log.info("Finished in %.1f s. Results are in %s", progress.seconds["Total"], output.path)
+        for book in session._ledgers if ranks.rank == 0 else ():
+            book.discard()
+        log.info("Finished in %.1f s. Results are in %s", seconds, output.path)
+
+
+def _task(groups: Sequence[Options]) -> Task:
+    """From `--task`, or else from SLURM, unless `--chr` or `--region` shows that the array's jobs differ."""
+    splitting = next((group for group in groups if isinstance(group, Splitting)), None)
+    if splitting and splitting.task:
+        return Task(*map(int, splitting.task.split("/")))
+    own_part = any(getattr(group, name, None) for group in groups for name in ("chr", "region"))
+    if not splitting or own_part or "SLURM_ARRAY_TASK_ID" not in os.environ:
+        return Task()
+    number, low, high, step, count = (
+        int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", 1)) for name in ("ID", "MIN", "MAX", "STEP", "COUNT")
+    )
+    if low > 1 or low + step * (count - 1) != high:
+        raise GwasError(f"this SLURM array is not 1-N or 0-N, so job {number}'s part is unknown; give --task I/N")
+    return Task((number - low) // step + 1, count)
 
 
 def _finish_record(output: OutputFolder, record: dict[str, Any]) -> None:
     """Keeps the last record of each other command that wrote to the folder, as `fit` before `test`."""
     previous = dict(output.record)
-    outputs, earlier = previous.pop("outputs"), previous.pop("earlier", {})
+    lasting = {"outputs": previous.pop("outputs"), "trait_of": previous.pop("trait_of", {})}
+    earlier = previous.pop("earlier", {})
     if "command" in previous:
         earlier[previous["command"]] = previous
     earlier.pop(record["command"], None)
-    output.record = {**record, "outputs": outputs, "earlier": earlier}
+    output.record = {**record, **lasting, "earlier": earlier}
     output.write_record()
 
 

@@ -28,6 +28,14 @@ __device__ __forceinline__ int sample_at(int part, int byte) { return 8 * (part 
 // 4 x 4 words are transposed, so that the four threads of an mma group read neighbouring bytes.
 __device__ __forceinline__ i64 digit_slot(i64 word) { return (word & ~15ll) | (word & 3) << 2 | (word >> 2 & 3); }
 
+// As gwas_mpi.streams.hashed.
+__device__ __forceinline__ u32 hashed(u32 key, u32 counter) {
+    u32 x = counter * 0x9E3779B1u + key;
+    x = (x ^ x >> 16) * 0x7FEB352Du;
+    x = (x ^ x >> 15) * 0x846CA68Bu;
+    return x ^ x >> 16;
+}
+
 __device__ __forceinline__ void atomic_add(i64* cell, i64 value) {
     atomicAdd(reinterpret_cast<u64*>(cell), (u64)value);
 }

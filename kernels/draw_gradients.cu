@@ -4,13 +4,6 @@
 // it is the same on any device and for any batch.
 #include "common.cuh"
 
-__device__ __forceinline__ u32 hashed(u32 key, u32 counter) {
-    u32 x = counter * 0x9E3779B1u + key;
-    x = (x ^ x >> 16) * 0x7FEB352Du;
-    x = (x ^ x >> 15) * 0x846CA68Bu;
-    return x ^ x >> 16;
-}
-
 extern "C" __global__ void draw_gradients(const float* mean, const float* variance, const float* values,
                                           const float* masks, const int* index, float* residuals, float* curvatures,
                                           int n_batch, int n_padded, int first, int key, int binary) {

@@ -7,7 +7,9 @@ extern "C" __global__ void expand(const u32* codes, const u32* tables, const u8*
     u32 parts[4];
     decode(tables[variant], codes[variant * n_words + word], parts);
 #pragma unroll
-    for (int i = 0; i < 16; ++i)
-        if (!mask[16 * word + sample_at(i / 4, i % 4)]) parts[i / 4] &= ~(255u << 8 * (i % 4));
+    for (int i = 0; i < 16; ++i) {
+        const u32 entry = parts[i / 4] & 255u << 8 * (i % 4);
+        parts[i / 4] += entry * mask[16 * word + sample_at(i / 4, i % 4)] - entry;
+    }
     digits[variant * n_words + digit_slot(word)] = uint4{parts[0], parts[1], parts[2], parts[3]};
 }

@@ -5,6 +5,7 @@ import pytest
 import reference
 from scipy.special import expit
 from scipy.stats import chi2
+from scipy.stats import t as student
 from support import codes_of, correlation, read_bed
 
 from gwas_mpi.assoc.base import Associations, NullModel
@@ -13,6 +14,7 @@ from gwas_mpi.assoc.logistic import LogisticTest
 from gwas_mpi.assoc.weighted import WeightedTest
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.layout import pack
+from gwas_mpi.distributions import student_tails
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.traits import Trait
 
@@ -45,9 +47,17 @@ def test_each_trait_is_tested_on_its_own_samples(backend):
 
 def test_p_values_stay_finite():
     statistic = np.array([0, 3.84, 1000, 100_000])
-    found = Associations(np.sqrt(statistic), np.ones(4), np.ones(4), np.ones(4)).neg_log10_p
+    found = Associations(np.sqrt(statistic), *np.ones((4, 4))).neg_log10_p
     np.testing.assert_allclose(found[:3], -np.log10(chi2.sf(statistic[:3], 1)), atol=1e-12)
     assert found[3] == pytest.approx((50_000 + np.log(np.pi * 50_000) / 2) / np.log(10), rel=1e-8)
+
+
+@pytest.mark.parametrize("degrees", [10.0, 20.0, 500.0, 1e6])
+def test_the_tails_of_students_t(degrees):
+    t = np.linspace(0, 35, 141)
+    np.testing.assert_allclose(
+        student_tails(t, np.full(141, degrees)), -np.log10(2 * student.sf(t, degrees)), rtol=1e-4
+    )
 
 
 def test_weighted_least_squares_with_the_sandwich_variance(backend):

@@ -7,7 +7,6 @@ from support import DOSAGE_OF_CODE, unpack, write_bed
 from gwas_mpi import GwasError
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.subset import SampleSubset
-from gwas_mpi.io.variants import canonical_chromosome
 
 
 def dosages_in(*names):
@@ -49,7 +48,6 @@ def test_a_bim_as_people_save_it(tmp_path):
     assert variants.position.to_pylist() == [99_000_000, -9, 5]
     assert variants.ref.to_pylist() == ["2", "ACGT", "C"]
     assert variants.chromosomes[0] == ["1", "X"]
-    assert canonical_chromosome("chrX") == "X"
 
 
 @pytest.mark.parametrize(
@@ -70,7 +68,7 @@ def test_a_damaged_file_is_named(tmp_path, suffix, damage, message):
     prefix, path = write_bed(tmp_path / "g", np.zeros((3, 5)), [1] * 3), tmp_path / f"g.{suffix}"
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(GwasError, match=message):
-        GenotypeFiles([prefix])
+        dosages_in(prefix)
 
 
 @pytest.mark.public_data

@@ -10,7 +10,8 @@ from scipy.stats import kstest
 from support import unpack
 
 from gwas_mpi.backend.base import ADAM_DECAYS, SLAB, AdamState, SweepModels, SweepVariants, digit_limit, slices_for
-from gwas_mpi.backend.layout import BLOCK, UNIT, pack, pad_samples, padded
+from gwas_mpi.backend.dosages import Plane, to_words
+from gwas_mpi.backend.layout import BLOCK, LEVEL, UNIT, pack, pad_samples, padded
 
 SHAPES = [(1, 1, 1), (37, 300, 3), (256, 513, 7), (261, 256, 13), (130, 1300, 35), (19, 255, 70)]
 
@@ -240,3 +241,19 @@ def test_adam_follows_the_natural_gradient_of_the_elbo(backend):
     after = start + np.array([moves[0] * np.sqrt(noise), moves[1] / 10])
     assert_close(np.array([backend.to_host(state.centre), backend.to_host(state.precision)]), after, 1e-5)
     assert_close(backend.to_host(state.mean), terms(after)[0], 1e-4)
+
+
+@pytest.mark.parametrize(("n_variants", "n_samples", "n_rows"), [(1, 1, 1), (7, 300, 13), (131, 700, 35), (4, 9000, 2)])
+def test_the_dosage_product_is_exact(backend, n_variants, n_samples, n_rows):
+    rng = np.random.default_rng(0)
+    levels, rows = rng.integers(-1, 2 * LEVEL + 1, (n_variants, n_samples)), rng.standard_normal((n_rows, n_samples))
+    levels[0], levels[-1, ::3], rows[0] = 2 * LEVEL, -1, 1  # the largest sums there can be
+    words = to_words(rows, 2)
+    np.testing.assert_allclose(
+        (words.words[::2] + 4096.0 * words.words[1::2])[:, :n_samples] * words.scale[:, None], rows, atol=1e-6
+    )
+    sums = backend.dot_words(
+        backend.to_device(pad_samples(levels, np.int16)), tuple(Plane), backend.to_device(words.words)
+    )
+    planes = np.array([levels, levels**2 % 2**13, levels**2 // 2**13, levels < 0])
+    np.testing.assert_array_equal(backend.to_host(sums), words.words[:, :n_samples] @ planes.transpose(0, 2, 1))

@@ -69,7 +69,12 @@ def test_other_genotypes_in_another_order(small, small_run, tmp_path):
     wider = np.hstack([dosages, np.zeros((1801, 7))])
     geno = write_bed(tmp_path / "g", wider[variants][:, samples], [f"chr{c}" for c in chromosome[variants]], samples)
     found = z_scores(step_two(tmp_path / "out", small_run.model, geno).tables["Y1"])
-    np.testing.assert_allclose(found, z_scores(small_run.tables["Y1"])[variants], atol=1e-4, rtol=2e-5)
+    np.testing.assert_allclose(
+        found,
+        z_scores(small_run.tables["Y1"])[variants[np.argsort(chromosome[variants], kind="stable")]],
+        atol=1e-4,
+        rtol=2e-5,
+    )
 
 
 def test_a_chromosome_outside_the_model_gets_the_whole_genome_prediction(small, small_run, tmp_path):
@@ -131,7 +136,7 @@ def test_a_tiny_cohort_with_awkward_variants_and_covariates(tmp_path):
     result = run(
         tmp_path / "out", geno=geno, pheno=write_table(tmp_path / "p", {"y": rng.standard_normal(41)}), covar=covar
     )
-    assert np.isnan(z_scores(result.tables["y"])).tolist() == [True] * 3 + [False] * 6
+    assert np.isnan(z_scores(result.tables["y"])).tolist() == [False] + [True] * 3 + [False] * 5
     log = (tmp_path / "out/run.log").read_text()
     assert "y: dropped constant or collinear covariates twin, same" in log
     assert "6 in the model; 1 of those explained by the covariates" in log

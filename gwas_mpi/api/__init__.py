@@ -10,6 +10,7 @@ from typing import Any
 
 from gwas_mpi.api.converting import convert_genotypes
 from gwas_mpi.api.fitting import FitResult, FitStep
+from gwas_mpi.api.plain import PlainModel
 from gwas_mpi.api.scoring import ScoreResult, score_samples
 from gwas_mpi.api.simulating import Simulation, simulate_study
 from gwas_mpi.api.testing import TestResult, TestStep
@@ -28,8 +29,8 @@ def run(**options: Any) -> RunResult:
     """`fit`, then `test`. Needs `geno`, `pheno` and `out`."""
     source, tables, filters, fitting, testing, running, common = parse("run", options)
     with open_session("run", common, source, tables, filters, fitting, testing, running) as session:
-        files = GenotypeFiles(source.geno)
-        tested = GenotypeFiles(running.test_geno) if running.test_geno else files
+        files = GenotypeFiles.of(source)
+        tested = GenotypeFiles(running.test_geno, source) if running.test_geno else files
         if tested is not files:
             files.samples.find_in(tested.samples)
         first = FitStep(session, files, tables, filters, fitting)
@@ -37,37 +38,41 @@ def run(**options: Any) -> RunResult:
             session, tested, filters, testing, first.identity, {trait.name: trait.binary for trait in first.traits}
         )
         fitted = first.run()
-        return RunResult(**vars(fitted), **vars(second.run(ModelReader(fitted.model))))
+        return RunResult(**vars(second.run(ModelReader(fitted.model))) | vars(fitted))
 
 
 def fit(**options: Any) -> FitResult:
     """Step 1: fits each trait's mixed model, and writes model.h5 and its weights. Needs `geno`, `pheno` and `out`."""
     source, tables, filters, fitting, common = parse("fit", options)
     with open_session("fit", common, source, tables, filters, fitting) as session:
-        return FitStep(session, GenotypeFiles(source.geno), tables, filters, fitting).run()
+        return FitStep(session, GenotypeFiles.of(source), tables, filters, fitting).run()
 
 
 def test(**options: Any) -> TestResult:
-    """Step 2: tests every variant of `geno` against a stored `model`. Needs those two and `out`."""
-    source, stored, filters, testing, common = parse("test", options)
-    with open_session("test", common, source, stored, filters, testing) as session:
-        model, files = ModelReader(stored.model), GenotypeFiles(source.geno)
+    """Step 2: tests every variant of `geno` against a stored `model`, or with `no_model` on `pheno`. Needs `out`."""
+    source, given, filters, testing, splitting, common = parse("test", options)
+    with open_session("test", common, source, given, filters, testing, splitting) as session:
+        files = GenotypeFiles.of(source)
+        if given.no_model:
+            plain = PlainModel(session, files, given, filters)
+            return TestStep(session, files, filters, testing, plain.identity, plain.is_binary).run(plain)
+        model = ModelReader(given.model)
         session.note_inputs([model.path])
-        return TestStep(session, files, filters, testing, model.identity, model.is_binary, stored.traits).run(model)
+        return TestStep(session, files, filters, testing, model.identity, model.is_binary, given.traits).run(model)
 
 
 def score(**options: Any) -> ScoreResult:
     """Applies the weights of a `model`, or of `pgs` files, to the samples of `geno`. Needs `out` too."""
     source, scoring, common = parse("score", options)
     with open_session("score", common, source, scoring) as session:
-        return score_samples(session, GenotypeFiles(source.geno), scoring)
+        return score_samples(session, GenotypeFiles.of(source), scoring)
 
 
 def convert(**options: Any) -> Path:
     """Writes the files of `geno` as one genotype store in `out`, and returns its path."""
-    source, common = parse("convert", options)
-    with open_session("convert", common, source) as session:
-        return convert_genotypes(session, GenotypeFiles(source.geno))
+    source, converting, common = parse("convert", options)
+    with open_session("convert", common, source, converting) as session:
+        return convert_genotypes(session, GenotypeFiles.of(source), converting.hard_calls)
 
 
 def simulate(**options: Any) -> Simulation:

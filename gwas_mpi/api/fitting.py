@@ -8,22 +8,20 @@ from pathlib import Path
 import numpy as np
 
 from gwas_mpi.api import summaries
-from gwas_mpi.api.loading import count_codes, load_genotypes
+from gwas_mpi.api.loading import count_codes, load_genotypes, read_usable_study
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.errors import GwasError, few
+from gwas_mpi.errors import few
 from gwas_mpi.io import model_file, pgs, results
-from gwas_mpi.io.filters import filter_samples, filter_variants, read_sample_list
+from gwas_mpi.io.filters import filter_variants, read_sample_list
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.output import fingerprint
 from gwas_mpi.io.relatives import read_kinship
-from gwas_mpi.io.study import read_study
 from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.mixed.background import Background, study_background
 from gwas_mpi.mixed.cavi import CoordinateAscent
 from gwas_mpi.mixed.ess import unrelated_samples
 from gwas_mpi.mixed.fit import GroupFitter, TraitFit
 from gwas_mpi.mixed.models import Optimiser
-from gwas_mpi.mixed.screening import unusable_traits
 from gwas_mpi.mixed.selection import group_traits, in_hla, modelled_variants, select_variants
 from gwas_mpi.mixed.svi import StochasticAscent
 from gwas_mpi.options.common import Filters, Tables
@@ -49,28 +47,22 @@ class FitStep:
         self, session: Session, files: GenotypeFiles, tables: Tables, filters: Filters, options: Fitting
     ) -> None:
         self._session, self._files, self._options = session, files, options
-        samples, sample_counts = filter_samples(files.samples, filters)
         variants, variant_counts = filter_variants(files.variants, filters)
         self._candidates = modelled_variants(*files.variants.chromosomes, variants)
-        self._study = study = read_study(files.samples, tables, samples)
+        self._study, self._failed = read_usable_study(session, files, tables, filters)
+        self.traits = self._study.traits
         self._kinship = read_kinship(options.kinship, files.samples) if options.kinship else None
         self._unrelated = read_sample_list(options.unrelated, files.samples) if options.unrelated else None
-        session.count({"samples genotyped": len(files.samples)} | sample_counts | study.counts)
         session.count({"variants genotyped": len(files.variants)} | variant_counts)
-        self._failed = unusable_traits(study.traits, study.covariates, study.covariate_names)
-        self.traits = [trait for trait in study.traits if trait.name not in self._failed]
-        if not self.traits:
-            reasons = [f"{name}: {reason}" for name, reason in self._failed.items()]
-            raise GwasError(f"{tables.pheno}: no trait can be analysed; {few(reasons, 2)}")
-        for name, reason in self._failed.items():
-            log.warning("%s is left out: %s", name, reason)
+        if files.has_dosages:
+            log.info("The model takes each dosage at its nearest hard call")
         inputs = [
             *files.paths,
             *filters.paths,
             *filter(None, (tables.pheno, tables.covar, options.kinship, options.unrelated)),
         ]
         session.note_inputs(inputs)
-        self.identity = fingerprint(inputs, tables, filters, options, session.seed)
+        self.identity = fingerprint(inputs, tables, filters, options, session.seed, *files.settings)
         self._weight_files = results.file_names([trait.name for trait in self.traits], pgs.SUFFIX)
         session.output.claim([model_file.NAME, *summaries.NAMES, *self._weight_files.values()], self.identity)
 

@@ -1,21 +1,43 @@
-"""A group's model variants: checked, then held in memory as far as they fit, and streamed from disk beyond that."""
+"""A study's traits, and its variants: held in memory as far as they fit, and streamed from disk beyond that."""
 
 import logging
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from gwas_mpi.backend.layout import BLOCK, Array, pack
 from gwas_mpi.backend.operator import GenotypeOperator, VariantPlan
+from gwas_mpi.errors import GwasError, few
+from gwas_mpi.io.filters import filter_samples
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.memory import free_memory
 from gwas_mpi.io.rows import ScratchRows
+from gwas_mpi.io.study import Study, read_study
 from gwas_mpi.io.subset import SampleSubset
+from gwas_mpi.mixed.screening import unusable_traits
+from gwas_mpi.options.common import Filters, Tables
 from gwas_mpi.session import Session
 
 log = logging.getLogger(__name__)
+
+
+def read_usable_study(
+    session: Session, files: GenotypeFiles, tables: Tables, filters: Filters
+) -> tuple[Study, dict[str, str]]:
+    """The traits that can be analysed on the samples that `filters` leave, and why each of the others cannot."""
+    samples, sample_counts = filter_samples(files.samples, filters)
+    study = read_study(files.samples, tables, samples)
+    session.count({"samples genotyped": len(files.samples)} | sample_counts | study.counts)
+    failed = unusable_traits(study.traits, study.covariates, study.covariate_names)
+    if len(failed) == len(study.traits):
+        reasons = [f"{name}: {reason}" for name, reason in failed.items()]
+        raise GwasError(f"{tables.pheno}: no trait can be analysed; {few(reasons, 2)}")
+    for name, reason in failed.items():
+        log.warning("%s is left out: %s", name, reason)
+    return replace(study, traits=[trait for trait in study.traits if trait.name not in failed]), failed
 
 
 def counted_batches(

@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from gwas_mpi.api.loading import counted_batches
-from gwas_mpi.backend.layout import HET, HOM_ALT, MISSING, alt_mean, padded
+from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, alt_mean, padded
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io import pgs, results
 from gwas_mpi.io.genotypes import GenotypeFiles
@@ -15,6 +16,7 @@ from gwas_mpi.io.model_file import ModelReader
 from gwas_mpi.io.output import fingerprint
 from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.options.gwas import Scoring
+from gwas_mpi.parallel.threads import in_threads
 from gwas_mpi.session import Session
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ class ScoreResult:
 
 def score_samples(session: Session, files: GenotypeFiles, options: Scoring) -> ScoreResult:
     paths = _weight_files(options)
-    step = fingerprint([*files.paths, *paths.values()])
+    step = fingerprint([*files.paths, *paths.values()], *files.settings)
     session.output.claim([NAME], step)
     session.note_inputs([*files.paths, *paths.values()])
     match, names = pgs.AlleleMatcher(files.variants), list(paths)
@@ -41,7 +43,7 @@ def score_samples(session: Session, files: GenotypeFiles, options: Scoring) -> S
             matched = [_matched_weights(session, match, paths[name], files) for name in batch]
             index = np.unique(np.concatenate([place for place, _, _ in matched]))
             effects = np.array([np.bincount(np.searchsorted(index, place), w, len(index)) for place, w, _ in matched])
-            sums = _weighted_sums(session, files, index, effects)
+            sums = (_weighted_dosages if files.has_dosages else _weighted_sums)(session, files, index, effects)
             scores |= {name: row + constant for name, row, (_, _, constant) in zip(batch, sums, matched, strict=True)}
         if session.ranks.rank == 0:
             results.write_plain(
@@ -96,3 +98,21 @@ def _weighted_sums(session: Session, files: GenotypeFiles, index: np.ndarray, ef
             backend.add_product(codes, tables, centre, values, 3, out)
         total += backend.to_host(out)[:, :n_samples] + (weights @ mean)[:, None]
     return session.ranks.sum(total)
+
+
+def _weighted_dosages(session: Session, files: GenotypeFiles, index: np.ndarray, effects: np.ndarray) -> np.ndarray:
+    """The same for fractional dosages, whose decoding takes longer than this product."""
+    n_samples, mine = len(files.samples), session.ranks.share(len(index))
+    everyone, size = SampleSubset(np.ones(n_samples, bool)), max(16, 2**21 // n_samples)
+
+    def part(run: slice) -> np.ndarray:
+        dosages = files.read_dosages(index[run], everyone)
+        levels = dosages.levels[:, :n_samples].astype(np.float32)
+        for row in levels if dosages.any_missing else ():
+            missing = row < 0
+            row[missing] = (row.sum(dtype=float) + missing.sum()) / max(1, n_samples - missing.sum())
+        return effects[:, run].astype(np.float32) @ levels
+
+    jobs = [partial(part, slice(start, min(start + size, mine.stop))) for start in mine[::size]]
+    total = sum(in_threads(jobs, len(jobs), lambda: None), np.zeros((len(effects), n_samples)))
+    return session.ranks.sum(total / LEVEL)

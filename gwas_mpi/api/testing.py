@@ -1,43 +1,49 @@
-"""`test`: streams variants past a stored model, and writes one table a trait."""
+"""`test`: streams variants past a model, and writes one table a trait."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from gwas_mpi.assoc import logistic
-from gwas_mpi.assoc.base import Associations, AssociationTest, NullModel
-from gwas_mpi.assoc.linear import LinearTest
-from gwas_mpi.assoc.weighted import WeightedTest
+from gwas_mpi.api.plain import PlainModel
+from gwas_mpi.api.scanning import DROPPED, Scan, Setting
+from gwas_mpi.backend.layout import LEVEL
 from gwas_mpi.errors import GwasError, few
-from gwas_mpi.io import results
-from gwas_mpi.io.filters import filter_samples, tested_variants
+from gwas_mpi.io import chromosomes, results
+from gwas_mpi.io.associations import LAYOUTS, About
+from gwas_mpi.io.catalogue import list_units
+from gwas_mpi.io.filters import VariantFilter, filter_samples
 from gwas_mpi.io.genotypes import GenotypeFiles
-from gwas_mpi.io.model_file import ModelReader, StoredGroup, StoredTrait
-from gwas_mpi.io.output import SharedFiles, fingerprint
+from gwas_mpi.io.ledger import Ledger
+from gwas_mpi.io.model_file import ModelReader
+from gwas_mpi.io.output import fingerprint
 from gwas_mpi.io.study import read_sample_weights
 from gwas_mpi.io.subset import SampleSubset
+from gwas_mpi.io.variants import Located
 from gwas_mpi.options.common import Filters
 from gwas_mpi.options.gwas import Testing
+from gwas_mpi.parallel import weighted_share
+from gwas_mpi.parallel.threads import in_threads
 from gwas_mpi.session import Session
-from gwas_mpi.traits import Trait
 
 log = logging.getLogger(__name__)
-SUFFIX = ".assoc.tsv.gz"
-COLUMNS = ("beta", "standard_error", "effect_allele_frequency", "p_value", "neg_log_10_p_value", "rsid", "n")
-_LEAST_P = 1e-300
-"""Smaller p-values are written as this, since other tools read them as 0. neg_log_10_p_value stays exact."""
 _BATCH_BYTES = 2**31
 """For the predictions and covariates of the traits that one pass over the genotypes tests."""
 _BATCH_TRAITS = 128
+MAX_CONDITIONED = 500
 
 
 @dataclass(frozen=True)
 class TestResult:
     tables: dict[str, Path]
-    """Each trait's association table."""
+    """Each trait's association table. An array task has none until `merge`."""
+    failed: dict[str, str]
+    """Why each of the other traits has no results."""
 
 
 class TestStep:
@@ -55,23 +61,72 @@ class TestStep:
     ) -> None:
         """`is_binary` lists the model's traits, of which `traits`, or else all, are tested."""
         self._session, self._files, self._options = session, files, options
+        self._layout = LAYOUTS[options.format](options.coding, options.genome_build)
         if absent := [name for name in traits if name not in is_binary]:
             raise GwasError(f"--traits: the model has no trait {few(absent)}; it has {few(list(is_binary), 20)}")
-        names = results.file_names(list(is_binary), SUFFIX)
+        names = results.file_names(list(is_binary), self._layout.suffix)
         self._names = {trait: names[trait] for trait in traits or is_binary}
         if options.weights and (binary := [trait for trait in self._names if is_binary[trait]]):
             raise GwasError(f"--weights is for quantitative traits; use --traits to leave out {few(binary)}")
+        if len(options.condition) > MAX_CONDITIONED:
+            raise GwasError(f"--condition names {len(options.condition):,} variants; the limit is {MAX_CONDITIONED}")
         self._weights = read_sample_weights(options.weights, files.samples) if options.weights else None
-        self._samples, sample_counts = filter_samples(files.samples, filters)
-        variants, variant_counts = tested_variants(files.variants, filters, options)
-        self._index, self._counts = np.flatnonzero(variants), sample_counts | variant_counts
+        self._samples, self._counts = filter_samples(files.samples, filters)
         inputs = [*files.paths, *filters.paths, *filter(None, [options.weights])]
         session.note_inputs(inputs)
-        self._step = fingerprint(inputs, model_identity, filters, options)
+        self._step = fingerprint(inputs, model_identity, filters, options, *files.settings)
         session.output.claim(list(self._names.values()), self._step)
+        with session.progress.stage("Listing variants"):
+            choose = VariantFilter(filters, options)
+            self._list_variants(choose)
+            if chromosomes.has_more_autosomes({chromosomes.plain(name) for name in choose.spans}):
+                self._layout.check(choose.spans)
+                choose.restart(choose.spans)  # 23 is not X after all
+                self._list_variants(choose)
+        spellings = list(choose.spans)
+        self._x_names = frozenset(
+            s for s, name in zip(spellings, chromosomes.canonical(spellings), strict=True) if name == "X"
+        )
 
-    def run(self, model: ModelReader) -> TestResult:
-        session, files = self._session, self._files
+    def _list_variants(self, choose: VariantFilter) -> None:
+        ranks, wanted = self._session.ranks, pa.array(self._options.condition, pa.large_string())
+        tally, conditioned = Counter[str](), []
+
+        def chosen(run: Located) -> np.ndarray:
+            if len(wanted):
+                conditioned.append(run.take(np.flatnonzero(pc.is_in(run.rsid, wanted))))
+            tally["listed"] += len(run)
+            return choose(run) & self._layout.can_hold(run)
+
+        self._units = list_units(self._files, chosen, self._layout.label, self._session.scratch(), ranks)
+        self._counts |= {"variants to test from": sum(ranks.gather(tally["listed"])), **choose.counts(ranks)}
+        if not self._units:
+            raise GwasError("--format ssf leaves no variants: it needs A, C, G and T, on human chromosomes")
+        found = [run for own in ranks.gather([run for run in conditioned if len(run)]) for run in own]
+        self._conditioned = self._read_conditioned(found)
+
+    def _read_conditioned(self, found: Sequence[Located]) -> np.ndarray:
+        """Their dosages, with missing ones at the mean."""
+        files = self._files
+        rows = (
+            zip(run.rsid.to_pylist(), run.chromosome.to_pylist(), run.position.to_pylist(), strict=True)
+            for run in found
+        )
+        sites = Counter(name for name, *_ in {row for run in rows for row in run})
+        if absent := [name for name in self._options.condition if name not in sites]:
+            raise GwasError(f"--condition: {files.paths[0]} has no variant with the ID {few(absent)}")
+        if repeated := [name for name, count in sites.items() if count > 1]:
+            raise GwasError(f"--condition: variants at several positions have the ID {few(repeated)}")
+        if not found:
+            return np.zeros((0, len(files.samples)))
+        everyone = SampleSubset(np.ones(len(files.samples), bool))
+        levels = files.read_dosages(Located.join(found).places, everyone).levels[:, : len(files.samples)]
+        called = (levels >= 0) & self._samples
+        mean = (levels * called).sum(axis=1, keepdims=True) / np.maximum(called.sum(axis=1, keepdims=True), 1)
+        return np.where(levels >= 0, levels, mean) / LEVEL
+
+    def run(self, model: ModelReader | PlainModel) -> TestResult:
+        session, files, units = self._session, self._files, self._units
         names = {trait: name for trait, name in self._names.items() if trait in model.is_binary}
         place = model.samples.find_in(files.samples)
         if n_absent := int((place < 0).sum()):
@@ -81,77 +136,53 @@ class TestStep:
             if n_unweighted := int((place < 0).sum()) - n_absent:
                 log.warning("%d samples have no positive weight, and are left out", n_unweighted)
         place[~self._samples[place]] = -1
-        session.count(self._counts | {"samples tested": int((place >= 0).sum()), "variants tested": len(self._index)})
-        with session.output.staging(self._step) as folder, session.progress.stage("Testing variants"):
-            shared = SharedFiles(folder, session.ranks)
-            for trait, name in names.items():
-                shared.begin(name, results.header(COLUMNS + logistic.COLUMNS * model.is_binary[trait]))
-            for group in map(model.group, range(model.n_groups)):
-                per_sample = 20 * len(group.test_covariates(0)) + 4 * len(group.loco_components) + 50
-                size = int(np.clip(_BATCH_BYTES // (per_sample * len(group.samples)), 1, _BATCH_TRAITS))
-                for binary in (False, True):
-                    wanted = [trait for trait in group.traits if trait in names and model.is_binary[trait] == binary]
-                    for start in range(0, len(wanted), size):
-                        stored = [model.trait(trait) for trait in wanted[start : start + size]]
-                        self._scan(group, stored, place[group.samples], shared)
-            shared.finish(list(names.values()))
-        return TestResult({trait: session.output.path / name for trait, name in names.items()})
+        tested = {"samples tested": int((place >= 0).sum()), "variants tested": sum(unit.n_variants for unit in units)}
+        session.count(self._counts | tested)
+        ledger, passes = session.checkpoints(fingerprint([], self._step, list(names))), []
+        with session.progress.stage("Testing variants"):
+            for number, scan in enumerate(self._scans(model, names, place)):
+                self._run_pass(scan, number, ledger)
+                passes.append([scan.about(trait) for trait in scan.traits])
+        if ledger.task.count > 1:
+            return TestResult({}, model.failed)
+        ledger.sync()
+        with session.progress.stage("Writing tables"):
+            self._publish(passes, ledger)
+        return TestResult({trait: session.output.path / name for trait, name in names.items()}, model.failed)
 
-    def _scan(self, group: StoredGroup, stored: Sequence[StoredTrait], place: np.ndarray, shared: SharedFiles) -> None:
-        """One pass over this rank's variants. `place` is where each of the group's samples is in the files, or -1."""
-        session, files = self._session, self._files
-        order = np.argsort(place)[(place < 0).sum() :]
-        traits = [entry.trait.take(order) for entry in stored]
-        for trait in traits:
-            values = trait.values[trait.observed]
-            if len(values) < len(group.test_covariates(0)) + 3 or np.ptp(values) == 0:
-                raise GwasError(f"{trait.name}: the {len(values)} samples left to test are too few, or all alike")
-        subset = SampleSubset(np.isin(np.arange(len(files.samples)), place))
-        chromosomes, chromosome = files.variants.chromosomes
-        segment = np.array([group.segment_of.get(name, -1) for name in chromosomes])[chromosome]
-        current, n_rare = None, np.zeros(len(traits), int)
-        for done, index in files.batches(self._index, subset, session.ranks):
-            pieces = []
-            for s in dict.fromkeys(segment[index].tolist()):
-                if s != current:
-                    if current is None or group.loco_components.size:
-                        test = self._make_test(group, traits, s, order, place)
-                    test.set_nulls(
-                        [NullModel(e.predictions[s, order], e.variance_ratio[s], e.response[s]) for e in stored]
+    def _scans(self, model: ModelReader | PlainModel, names: dict[str, str], place: np.ndarray) -> Iterator[Scan]:
+        about = (self._session, self._files, self._options, self._layout, self._weights, self._conditioned)
+        setting = Setting(*about, self._x_names, exact=isinstance(model, PlainModel))
+        for group in map(model.group, range(model.n_groups)):
+            per_sample = 20 * len(group.test_covariates(0)) + 4 * len(group.loco_components) + 50
+            size = int(np.clip(_BATCH_BYTES // (per_sample * len(group.samples)), 1, _BATCH_TRAITS))
+            for binary in (False, True):
+                wanted = [trait for trait in group.traits if trait in names and model.is_binary[trait] == binary]
+                for start in range(0, len(wanted), size):
+                    yield Scan(setting, group, [*map(model.trait, wanted[start : start + size])], place[group.samples])
+
+    def _run_pass(self, scan: Scan, number: int, ledger: Ledger) -> None:
+        session, sizes = self._session, np.array([unit.n_variants for unit in self._units])
+        ours = weighted_share(sizes, ledger.task.number - 1, ledger.task.count)
+        waiting = [u for u in ours if f"{number} {u}" not in ledger]
+        mine = [waiting[i] for i in weighted_share(sizes[waiting], session.ranks.rank, session.ranks.size)]
+        tests = zip(mine, scan.jobs([self._units[u] for u in mine]), strict=True)
+        jobs = (lambda u=u, job=job: ledger.put(f"{number} {u}", job()) for u, job in tests)
+        for done, _ in enumerate(in_threads(jobs, len(mine), session.backend.enter_thread)):
+            session.progress.update(done + 1, len(mine))
+
+    def _publish(self, passes: Sequence[Sequence[About]], ledger: Ledger) -> None:
+        session, units = self._session, range(len(self._units))
+        tables = [(number, part, about) for number, traits in enumerate(passes) for part, about in enumerate(traits)]
+        trait_of = {self._names[about.trait]: about.trait for *_, about in tables}
+        with session.output.staging(self._step, trait_of) as folder:
+            for number, part, about in (tables[i] for i in session.ranks.share(len(tables))):
+                runs = (ledger.get(f"{number} {u}", part, len(passes[number]) + 1) for u in units)
+                self._layout.write(folder / self._names[about.trait], about, runs)
+        for number, traits in enumerate(passes if session.ranks.rank == 0 else ()):
+            counts = sum(np.frombuffer(ledger.get(f"{number} {u}", len(traits), len(traits) + 1), "<i8") for u in units)
+            for about, row in zip(traits, np.reshape(counts, (len(traits), -1)).tolist(), strict=True):
+                if any(row):
+                    session.count(
+                        {f"variants {why} {about.trait}": n for why, n in zip(DROPPED, row, strict=True) if n}
                     )
-                    current = s
-                own = index[segment[index] == s]
-                pieces.append((own, test.run(files.read(own, subset))))
-            in_file_order = np.argsort(np.concatenate([own for own, _ in pieces]), kind="stable")
-            writer = results.RowWriter(files.variants.take(index))
-            for t, trait in enumerate(traits):
-                parts = zip(*(_columns(found[t]) for _, found in pieces), strict=True)
-                columns = [np.concatenate(part)[in_file_order] for part in parts]
-                split = COLUMNS.index("rsid")
-                rare = self._too_rare(columns[COLUMNS.index("effect_allele_frequency")], n=columns[split])
-                n_rare[t] += rare.sum()
-                shared.append(self._names[trait.name], writer.rows(columns[:split], columns[split:], skipped=rare))
-            session.progress.update(done, 1)
-        if self._options.min_mac or self._options.min_maf:
-            counts = zip(traits, session.ranks.sum(n_rare).tolist(), strict=True)
-            session.count({f"variants too rare for {trait.name}": count for trait, count in counts})
-
-    def _too_rare(self, frequency: np.ndarray, n: np.ndarray) -> np.ndarray:
-        count = np.rint(2 * n * np.nan_to_num(np.minimum(frequency, 1 - frequency)))
-        return (count < self._options.min_mac) | (count / np.maximum(2 * n, 1) < self._options.min_maf)
-
-    def _make_test(
-        self, group: StoredGroup, traits: Sequence[Trait], segment: int, order: np.ndarray, place: np.ndarray
-    ) -> AssociationTest:
-        about = (self._session.backend, traits, group.test_covariates(segment)[:, order])
-        if traits[0].binary:
-            return logistic.LogisticTest(*about, self._options.correction)
-        if self._weights is not None:
-            return WeightedTest(*about, self._weights[place[order]], group.kinship.take(order))
-        return LinearTest(*about)
-
-
-def _columns(found: Associations) -> list[np.ndarray]:
-    neg_log10_p = found.neg_log10_p
-    p_value = np.maximum(10.0**-neg_log10_p, _LEAST_P)
-    return [found.beta, found.standard_error, found.frequency, p_value, neg_log10_p, found.n, *found.more.values()]

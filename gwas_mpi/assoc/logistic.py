@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gwas_mpi.assoc.base import Associations, NullModel
-from gwas_mpi.assoc.batch import Columns, SampleSets, VariantBatch, WeightedAdjustment
+from gwas_mpi.assoc.base import Associations, NullModel, Reading
+from gwas_mpi.assoc.batch import Columns, SampleSets, WeightedAdjustment, batch_of
 from gwas_mpi.assoc.tails import correct_tails
 from gwas_mpi.backend.base import Backend
-from gwas_mpi.backend.layout import MISSING
+from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.logistic import expit, fit_logistic
 from gwas_mpi.traits import Trait
@@ -28,10 +28,19 @@ _FAR_Z = 5
 class LogisticTest:
     """An `AssociationTest`. `correction` is "firth" or "spa"."""
 
-    def __init__(self, backend: Backend, traits: Sequence[Trait], covariates: np.ndarray, correction: str) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        traits: Sequence[Trait],
+        covariates: np.ndarray,
+        correction: str,
+        reading: Reading | None = None,
+    ) -> None:
         self._backend, self._traits, self._correction = backend, traits, correction
         self._covariates = with_intercept(covariates)
-        self._sets = SampleSets(backend, [trait.observed for trait in traits] + [trait.values == 1 for trait in traits])
+        self._sets = SampleSets(
+            backend, [trait.observed for trait in traits] + [trait.values == 1 for trait in traits], reading
+        )
         self._set_of, self._cases_of = self._sets.index.reshape(2, -1)
         self._plain_bases = {s: orthonormal_basis(self._covariates, self._sets.masks[s]) for s in set(self._set_of)}
 
@@ -43,12 +52,12 @@ class LogisticTest:
             p[:] = expit(fit_logistic(trait.values, null.prediction, basis, trait.observed)) * trait.observed
             self._bases.append(orthonormal_basis(basis, p * (1 - p)))
         weights = self._probabilities * (1 - self._probabilities)
-        self._adjust = WeightedAdjustment(self._backend, self._bases, weights, self._set_of)
+        self._adjust = WeightedAdjustment(self._backend, self._bases, weights, self._set_of, self._sets.reading.dosages)
         residuals = np.nan_to_num([trait.values for trait in self._traits] - self._probabilities)
-        self._residuals = Columns(self._backend, residuals, self._set_of, 3)
+        self._residuals = Columns(self._backend, residuals, self._set_of, 3, self._sets.reading.dosages)
 
-    def run(self, codes: np.ndarray) -> list[Associations]:
-        batch = VariantBatch(self._backend, codes, self._sets)
+    def run(self, genotypes: np.ndarray | Dosages) -> list[Associations]:
+        batch = batch_of(self._backend, genotypes, self._sets)
         (loadings, information), scores, found = self._adjust(batch), batch.dot(self._residuals), []
         for t, (s, cases) in enumerate(zip(self._set_of, self._cases_of, strict=True)):
             spread, n, n_cases = np.sqrt(self._ratios[t]), batch.called[s], batch.called[cases]
@@ -57,17 +66,18 @@ class LogisticTest:
             beta, error = scores[t] / variance, spread / np.sqrt(variance)
             z, test = np.abs(beta / error), np.where(np.isnan(beta), b"NA", b"score")
             rarest = np.minimum(
-                *(np.minimum(share, 1 - share) for share in (batch.frequency[s], n_cases / np.maximum(n, 1)))
+                *(
+                    np.minimum(share, 1 - share)
+                    for share in (batch.minor_mean[s] / batch.top, n_cases / np.maximum(n, 1))
+                )
             )
             doubtful = (rarest < _RARE) | (variance < _LITTLE_INFORMATION) | (z > _FAR_Z)
             if len(index := np.flatnonzero(doubtful & (z > _NOMINAL_Z))):
-                dosages = batch.minor_tables[index].astype(np.float64)
-                dosages[:, MISSING] = batch.minor_mean[s, index]
-                about = (dosages, loadings[t][:, index], scores[t, index] / spread, variance[index])
+                about = (*batch.on_host(index, s), loadings[t][:, index], scores[t, index] / spread, variance[index])
                 estimate, z, test[index] = correct_tails(
-                    codes[index], *about, self._bases[t], self._probabilities[t], self._correction
+                    *about, self._bases[t], self._probabilities[t], self._correction
                 )
                 beta[index], error[index] = spread * estimate, spread * np.abs(estimate) / z
             more = dict(zip(COLUMNS, (n_cases, n - n_cases, test), strict=True))
-            found.append(Associations(beta * batch.sign, error, batch.frequency[s], n, more))
+            found.append(batch.results(s, beta, error, more=more))
         return found

@@ -14,10 +14,13 @@ import math
 import numba
 import numpy as np
 
+from gwas_mpi.backend.layout import LEVEL
 from gwas_mpi.jit import fast_kernel, kernel, parallel_kernel
 
 _SPARSE = 0.05
 """The largest share of carriers that are summed alone."""
+_FAINT = 0.02
+"""A dosage up to this makes no carrier."""
 _FEW_EXPECTED = 5
 """With x'Wx below this, about the cases expected among carriers, Firth's test rejects up to twice too often. There the
 saddlepoint's p-value is taken if it is the larger."""
@@ -35,15 +38,23 @@ def correct_tails(
     probabilities: np.ndarray,
     correction: str,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Firth's estimate for each packed variant, the |z| that has its corrected p-value, and the name of that test.
+    """Firth's estimate for each variant, the |z| that has its corrected p-value, and the name of that test.
 
-    `dosages` [n, 4] are those of each code, and `loadings` [n_covariates, n] are on `basis`.
+    `codes` and `dosages` are from `Batch.on_host`, and `loadings` [n_covariates, n] are on `basis`.
     """
     from scipy.special import log_ndtr, ndtri_exp
 
     out, needs_tails = np.full((len(codes), 4), np.inf), (correction == "spa") | (variances < _FEW_EXPECTED)
     _solve_all(
-        codes, dosages, np.ascontiguousarray(loadings.T), scores, variances, basis, probabilities, needs_tails, out
+        codes.view(np.uint8),
+        dosages,
+        np.ascontiguousarray(loadings.T),
+        scores,
+        variances,
+        basis,
+        probabilities,
+        needs_tails,
+        out,
     )
     estimate, statistic, near_tail, far_tail = out.T
     firth = np.sqrt(np.maximum(statistic, 1e-12))
@@ -116,25 +127,50 @@ def _tail(x: np.ndarray, p: np.ndarray, rest: float, score: float, start: float)
 
 
 @kernel
-def _adjusted(row: np.ndarray, dosages: np.ndarray, loadings: np.ndarray, basis: np.ndarray, p: np.ndarray) -> tuple:
-    """The adjusted variant and the probabilities, at the carriers if they are few and else at every sample."""
-    carriers, count, most = np.empty(len(p) + 4, np.int64), 0, int(_SPARSE * len(p))
-    plain = 0 if dosages[0] == 0 else 255
-    for byte in range((len(p) + 3) // 4):
+def _carriers_of_codes(row: np.ndarray, dosages: np.ndarray, most: int, carriers: np.ndarray, x: np.ndarray) -> int:
+    """Lists the carriers with their `x`, if they are at `most` so many. Otherwise gives -1, and everyone's `x`."""
+    count, plain = 0, 0 if dosages[0] == 0 else 255
+    for byte in range((len(x) + 3) // 4):
         if row[byte] != plain and count <= most:
-            for i in range(4 * byte, min(4 * byte + 4, len(p))):
+            for i in range(4 * byte, min(4 * byte + 4, len(x))):
                 carriers[count] = i
                 count += (row[byte] ^ plain) >> 2 * (i % 4) & 3 != 0
-    if count <= most:
-        x, own = np.empty(count), np.empty(count)
+    for k in range(count if count <= most else len(x)):
+        i = carriers[k] if count <= most else k
+        x[k] = dosages[row[i >> 2] >> 2 * (i & 3) & 3]
+    return count if count <= most else -1
+
+
+@kernel
+def _carriers_of_levels(row: np.ndarray, dosages: np.ndarray, most: int, carriers: np.ndarray, x: np.ndarray) -> int:
+    count, slope = 0, (dosages[2] - dosages[0]) / (2 * LEVEL)
+    for i in range(len(x)):
+        x[i] = dosages[1] if row[i] < 0 else dosages[0] + slope * row[i]
+    for i in range(len(x)):
+        carriers[count] = i
+        count += x[i] > _FAINT
+        if count > most:
+            return -1
+    for k in range(count):
+        x[k] = x[carriers[k]]
+    return count
+
+
+@kernel
+def _adjusted(row: np.ndarray, dosages: np.ndarray, loadings: np.ndarray, basis: np.ndarray, p: np.ndarray) -> tuple:
+    """The adjusted variant and the probabilities, at the carriers if they are few and else at every sample."""
+    carriers, x, most = np.empty(len(p) + 4, np.int64), np.empty(len(p)), int(_SPARSE * len(p))
+    if len(dosages) == 4:
+        count = _carriers_of_codes(row, dosages, most, carriers, x)
+    else:
+        count = _carriers_of_levels(row.view(np.int16), dosages, most, carriers, x)
+    if count >= 0:
+        own = np.empty(count)
         for k, i in enumerate(carriers[:count]):
-            x[k], own[k] = dosages[row[i // 4] >> 2 * (i % 4) & 3], p[i]
+            own[k] = p[i]
             for c in range(len(loadings)):
                 x[k] -= loadings[c] * basis[c, i]
-        return x, own
-    x = np.empty(len(p))
-    for i in range(len(p)):
-        x[i] = dosages[row[i >> 2] >> 2 * (i & 3) & 3]
+        return x[:count], own
     for c in range(len(loadings)):
         loading, covariate = loadings[c], basis[c]
         for i in range(len(p)):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gwas_mpi.backend.descent import DescentKernels
+from gwas_mpi.backend.dosages import DosageKernels
 from gwas_mpi.backend.layout import Array, padded
 from gwas_mpi.backend.networks import NetworkKernels
 
@@ -83,7 +84,7 @@ def slices_for(rows: np.ndarray, precision: float) -> int:
     return next((n for n in range(1, MAX_SLICES) if spread / digit_limit(n) <= precision), MAX_SLICES)
 
 
-class Backend(DescentKernels, NetworkKernels, ABC):
+class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
     """Kernels on one device. Arguments are C-contiguous arrays of that device, unless a docstring says otherwise."""
 
     name: str
@@ -103,6 +104,9 @@ class Backend(DescentKernels, NetworkKernels, ABC):
     def to_host(self, array: Array) -> np.ndarray:
         """The array in host memory."""
 
+    def enter_thread(self) -> None:
+        """Readies a new thread to call the kernels."""
+
     def free_memory(self, n_ranks_on_node: int) -> int | None:
         """This rank's share of the device's free bytes, if it has a memory of its own."""
         return None
@@ -121,7 +125,7 @@ class Backend(DescentKernels, NetworkKernels, ABC):
 
     @abstractmethod
     def expand(self, codes: Array, tables: Array, mask: Array) -> Array:
-        """X' as one slice of digits [n_variants, n_padded], zero where uint8 `mask` [n_padded] is zero."""
+        """X' as one slice of digits [n_variants, n_padded], times uint8 `mask` [n_padded]; at most 127."""
 
     @abstractmethod
     def dot_digits(self, codes: Array, tables: Array, digits: Array, first_sample: int = 0) -> Array:
@@ -246,7 +250,7 @@ class Backend(DescentKernels, NetworkKernels, ABC):
             self.add_digits(codes[slab], tables[slab], update, out, first_sample)
 
     def gram(self, codes: Array, tables: Array, mask: Array) -> Array:
-        """int64 [n_variants, n_variants]: X'X over the samples of uint8 `mask` [n_padded]."""
+        """int64 [n_variants, n_variants]: X'X, with samples weighted by uint8 `mask`; see `expand`."""
         gram = self.xp.empty((len(codes), len(codes)), np.int64)
         for start in range(0, len(codes), self.gram_panel):
             stop = start + self.gram_panel

@@ -20,6 +20,8 @@ BLOCK = 256
 """The most variants that one coordinate sweep takes."""
 UNIT = 16
 """The table entry for one allele. Entries may not exceed 2 * UNIT, or AVX2's 16-bit partial sums overflow."""
+LEVEL = 4080
+"""One allele, in the 16-bit form of dosages."""
 
 
 def padded(length: int) -> int:

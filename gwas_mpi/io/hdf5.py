@@ -49,10 +49,25 @@ def get_text(group: h5py.Group, name: str) -> list[str]:
     return group[name][:].tobytes().decode().split("\n")[:-1]
 
 
+def text_runs(group: h5py.Group, name: str, size: int) -> Iterator[list[str]]:
+    """`get_text`, `size` values at a time."""
+    values: list[bytes] = [b""]
+    for start in range(0, len(group[name]), 2**20):
+        values[-1:] = (values[-1] + group[name][start : start + 2**20].tobytes()).split(b"\n")
+        while len(values) > size:
+            yield b"\n".join(values[:size]).decode().split("\n")
+            del values[:size]
+    if len(values) > 1:
+        yield [value.decode() for value in values[:-1]]
+
+
 def put_samples(group: h5py.Group, samples: Samples) -> None:
     put_text(group, "iid", samples.iid)
     put_text(group, "fid", samples.fid or [])
+    if samples.male is not None:
+        group["male"] = samples.male
 
 
 def get_samples(group: h5py.Group, path: Path) -> Samples:
-    return Samples(str(path), get_text(group, "iid"), get_text(group, "fid") or None)
+    male = group["male"][:] if "male" in group else None
+    return Samples(str(path), get_text(group, "iid"), get_text(group, "fid") or None, male)

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from gwas_mpi.errors import GwasError
+from gwas_mpi.io import chromosomes
 from gwas_mpi.io.hdf5 import Format, get_samples, get_text, put_samples, put_text
 from gwas_mpi.io.samples import Samples
 from gwas_mpi.kinship import Kinship
@@ -82,12 +83,18 @@ class StoredGroup:
     segment_of: dict[str, int]
     traits: list[str]
 
+    def segment(self, chromosome: str) -> int:
+        """The one that leaves this chromosome out, or -1 for the whole genome."""
+        name = "X" if chromosomes.plain(chromosome) in chromosomes.PSEUDOAUTOSOMAL else chromosome
+        return self.segment_of.get(chromosomes.find(name, self.segment_of) or "", -1)
+
     def test_covariates(self, segment: int) -> np.ndarray:
         return np.vstack([self.covariates, self.loco_components[segment]])
 
 
 class ModelReader:
     def __init__(self, path: Path) -> None:
+        self.failed: dict[str, str] = {}
         self.path = path / NAME if path.is_dir() else path
         if not self.path.is_file():
             raise GwasError(f"--model: {self.path} does not exist; give the output folder of `fit`")

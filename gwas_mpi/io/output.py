@@ -5,13 +5,14 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.results import END_OF_FILE
+from gwas_mpi.options.base import Options
 from gwas_mpi.parallel import Ranks
 
 RECORD = "run.json"
@@ -20,7 +21,20 @@ RECORD = "run.json"
 def fingerprint(inputs: Sequence[Path], *settings: object) -> str:
     """Identifies a step by its input files (place, size and time of change) and its settings."""
     files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
-    return hashlib.sha256(repr((files, settings)).encode()).hexdigest()[:16]
+    shown = [setting.identity() if isinstance(setting, Options) else repr(setting) for setting in settings]
+    return hashlib.sha256(f"({files!r}, ({', '.join(shown)}{',' * (len(shown) == 1)}))".encode()).hexdigest()[:16]
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """The folder's run.json, or an empty one."""
+    if not (folder / RECORD).exists():
+        return {"outputs": {}}
+    try:
+        record = json.loads((folder / RECORD).read_text())
+        dict(record["outputs"])
+    except (ValueError, KeyError, TypeError):
+        raise GwasError(f"{folder / RECORD} is not a record of gwas-mpi; move it, or change --out") from None
+    return record
 
 
 class OutputFolder:
@@ -32,14 +46,7 @@ class OutputFolder:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise GwasError(f"--out: cannot make the folder {path}: {error.strerror}") from error
-        self.record: dict[str, Any] = {}
-        if (path / RECORD).exists():
-            try:
-                self.record = json.loads((path / RECORD).read_text())
-                dict(self.record["outputs"])
-            except (ValueError, KeyError, TypeError):
-                raise GwasError(f"{path / RECORD} is not a record of gwas-mpi; move it, or change --out") from None
-        self.record.setdefault("outputs", {})
+        self.record = read_record(path)
 
     def claim(self, names: Sequence[str], step: str) -> None:
         """Stops if any of `names` exists, unless the step with this fingerprint wrote it."""
@@ -49,10 +56,18 @@ class OutputFolder:
                 f"{self.path} holds {few(others, 3)} from other inputs or options; change --out, or pass --overwrite"
             )
 
+    def hidden_folder(self) -> Path:
+        return self._ranks.on_first(lambda: Path(tempfile.mkdtemp(prefix=".partial-", dir=self.path)))
+
     @contextmanager
-    def staging(self, step: str) -> Iterator[Path]:
-        """A folder whose files move to the output folder if the block ends well. Its subfolders are scratch."""
-        folder = self._ranks.on_first(lambda: Path(tempfile.mkdtemp(prefix=".partial-", dir=self.path)))
+    def staging(self, step: str, trait_of: Mapping[str, str] = {}) -> Iterator[Path]:
+        """A folder whose files move to the output folder if the block ends well. Its subfolders are scratch.
+
+        `trait_of` gives the trait of each file, for readers of the folder.
+        """
+        renamed = {name: trait for name, trait in trait_of.items() if not name.startswith(f"{trait}.")}
+        self.record["trait_of"] = self.record.get("trait_of", {}) | renamed
+        folder = self.hidden_folder()
         try:
             yield folder
             self._ranks.gather(None)
@@ -62,13 +77,18 @@ class OutputFolder:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _publish(self, folder: Path, step: str) -> dict[str, str]:
-        for file in sorted(folder.iterdir()):
-            if file.is_file():
-                with file.open("rb") as opened:
-                    os.fsync(opened.fileno())
-                file.replace(self.path / file.name)
-                self.record["outputs"][file.name] = step
+        files = [file for file in sorted(folder.iterdir()) if file.is_file()]
+        for file in files:
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
+        # In this order, no kill leaves a file that the record does not know, or credits to the wrong step.
+        for file in files:
+            if self.record["outputs"].get(file.name) != step:
+                (self.path / file.name).unlink(missing_ok=True)
+        self.record["outputs"] |= {file.name: step for file in files}
         self.write_record()
+        for file in files:
+            file.replace(self.path / file.name)
         return self.record["outputs"]
 
     def write_record(self) -> None:

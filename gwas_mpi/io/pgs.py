@@ -23,6 +23,8 @@ def read_weights(path: Path) -> tuple[Variants, np.ndarray]:
     """The variants, with the effect allele as ALT, and their weights."""
     table = Table(path, ("effect_allele",))
     table.require([*results.VARIANT_COLUMNS, "beta", "rsid"], "a score file needs the columns that `fit` writes")
+    if "lambda" in table.names and len(set(table.labels("lambda"))) > 1:
+        raise GwasError(f"{path} holds a whole lasso path; give the chosen model, which ends in .lasso{SUFFIX}")
     names = ("chromosome", "rsid", "effect_allele", "other_allele")
     chromosome, rsid, alt, ref = (pa.array(table.labels(name), pa.large_string()) for name in names)
     position, weights = np.nan_to_num(table.numbers("base_pair_location")).astype(np.int64), table.numbers("beta")

@@ -71,11 +71,14 @@ def header(columns: Sequence[str]) -> bytes:
 class RowWriter:
     """Formats rows for `variants`, whose text it prepares once for all traits."""
 
-    def __init__(self, variants: Variants) -> None:
-        text = pa.large_string()
-        parts = (variants.chromosome, variants.position.cast(text), variants.alt, variants.ref)
-        self._prefix = _buffers(pc.binary_join_element_wise(*parts, pa.scalar("\t", text)))
-        self._rsid = _buffers(variants.rsid)
+    def __init__(
+        self, variants: Variants, leading: Sequence[pa.Array] = (), rsid: pa.Array | None = None, separator: str = "\t"
+    ) -> None:
+        """Another layout gives its own `leading` columns, and what stands in the place of `rsid`."""
+        text, self._separator = pa.large_string(), ord(separator)
+        leading = leading or (variants.chromosome, variants.position, variants.alt, variants.ref)
+        joined = pc.binary_join_element_wise(*(part.cast(text) for part in leading), pa.scalar(separator, text))
+        self._prefix, self._rsid = _buffers(joined), _buffers(variants.rsid if rsid is None else rsid)
 
     def rows(
         self,
@@ -92,7 +95,9 @@ class RowWriter:
         out = np.empty(size + 3 * len(numbers), np.uint8)
         last = np.ascontiguousarray(words).view(np.uint8).reshape(len(words), -1)
         chosen = np.arange(len(numbers)) if skipped is None else np.flatnonzero(~skipped)
-        end = _format_rows(chosen, *self._prefix, *self._rsid, numbers, whole, len(before_rsid), last, out)
+        end = _format_rows(
+            chosen, *self._prefix, *self._rsid, numbers, whole, len(before_rsid), last, self._separator, out
+        )
         return compress(out[:end].data)
 
 
@@ -161,6 +166,7 @@ def _format_rows(
     whole: np.ndarray,
     rsid_place: int,
     words: np.ndarray,
+    separator: int,
     out: np.ndarray,
 ) -> int:
     at = 0
@@ -168,13 +174,13 @@ def _format_rows(
         at = _put_text(out, at, prefix, prefix_edges[row], prefix_edges[row + 1])
         for column in range(len(whole) + 1):
             if column == rsid_place:
-                out[at] = ord("\t")
+                out[at] = separator
                 at = _put_text(out, at + 1, rsid, rsid_edges[row], rsid_edges[row + 1])
             if column < len(whole):
-                out[at], value = ord("\t"), numbers[row, column]
+                out[at], value = separator, numbers[row, column]
                 at = _put_integer(out, at + 1, int(value), 1) if whole[column] else _put_float(out, at + 1, value)
         if words[row, 0]:
-            out[at], at = ord("\t"), at + 1
+            out[at], at = separator, at + 1
             for i in range(words.shape[1]):
                 out[at] = words[row, i]
                 at += words[row, i] != 0

@@ -1,6 +1,6 @@
 """The genotype store: 2-bit genotypes with their samples and variants, in one HDF5 file. See docs/formats.md."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from gwas_mpi.backend.layout import padded
 from gwas_mpi.errors import GwasError
-from gwas_mpi.io.hdf5 import Format, get_samples, get_text, put_samples, put_text
+from gwas_mpi.io.hdf5 import Format, get_samples, put_samples, put_text, text_runs
 from gwas_mpi.io.rows import RowFile
 from gwas_mpi.io.samples import Samples
-from gwas_mpi.io.variants import Variants
+from gwas_mpi.io.source import LISTED, PackedFile
+from gwas_mpi.io.variants import Located, Variants
 
 NAME = "genotypes.h5"
 FORMAT = Format("gwas-mpi genotype store", 1)
@@ -31,14 +32,20 @@ def write_store(path: Path, samples: Samples, variants: Variants, rows: Iterable
             filled += len(run)
 
 
-class StoreFile:
+class StoreFile(PackedFile):
     def __init__(self, path: Path) -> None:
         self.paths = [path]
         with FORMAT.read(path) as file:
-            self.samples = get_samples(file, path)
-            text = {name: pa.array(get_text(file, name), pa.large_string()) for name in _TEXT}
-            self.variants = Variants(position=pa.array(file["position"][:]), **text)
+            self.samples, n_variants = get_samples(file, path), len(file["position"])
             shape, offset = file["codes"].shape, file["codes"].id.get_offset()
-        if offset is None or shape != (len(self.variants), padded(len(self.samples)) // 4):
+        if offset is None or shape != (n_variants, padded(len(self.samples)) // 4):
             raise GwasError(f"{path}: its genotypes are not laid out as `convert` wrote them; convert again")
         self.rows = RowFile(path, offset, shape[1])
+
+    def listing(self) -> Iterator[Located]:
+        with FORMAT.read(self.paths[0]) as file:
+            columns = (text_runs(file, name, LISTED) for name in _TEXT)
+            for start, *runs in zip(range(0, len(file["position"]), LISTED), *columns, strict=True):
+                text = {name: pa.array(run, pa.large_string()) for name, run in zip(_TEXT, runs, strict=True)}
+                variants = Variants(position=pa.array(file["position"][start : start + LISTED]), **text)
+                yield Located.of(variants, np.arange(start, start + len(variants)))

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from gwas_mpi.backend.layout import pack, padded
-from gwas_mpi.jit import parallel_kernel
+from gwas_mpi.jit import kernel, parallel_kernel
 
 _N_STEPS = 5
 
@@ -18,7 +18,7 @@ class SampleSubset:
         self.is_everyone = self.n_samples == len(keep)
         kept = np.zeros(padded(len(keep)), bool)
         kept[: len(keep)] = keep
-        index = np.flatnonzero(kept)
+        self._index = index = np.flatnonzero(kept)
         # Within its word, a kept sample moves down past the dropped ones below it: by 1, 2, 4, 8 and 16 places in
         # turn, as the binary digits of that distance say. No two samples ever land on one place.
         dropped = np.cumsum(~kept.reshape(-1, 32), axis=1).ravel()[index]
@@ -34,6 +34,18 @@ class SampleSubset:
     def copy(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Writes the kept samples of `rows` [n, ceil(n_file_samples / 4) or padded] to `out` [n, row_bytes]."""
         _compress(rows, self._masks, self._first_bit, out.view(np.uint64))
+
+    def copy_levels(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """The same for one number a sample. Leaves the padding alone."""
+        _gather(rows, self._index.view(np.uint64), out)
+
+
+@kernel
+def _gather(rows: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
+    for j in range(len(rows)):
+        row, target = rows[j], out[j]
+        for i in range(len(index)):
+            target[i] = row[index[i]]
 
 
 @parallel_kernel

@@ -1,24 +1,22 @@
-"""Variant descriptions, and the names of chromosomes."""
+"""Variant descriptions, and where their genotypes lie."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gwas_mpi.io.chromosomes import canonical
 
-def canonical_chromosome(name: str) -> str:
-    """One name for `1`, `01` and `chr1`, and one for `23`, `X` and `chrX`."""
-    name = name.upper().removeprefix("CHR")
-    name = str(int(name)) if name.isdecimal() else name
-    return {"23": "X", "M": "MT"}.get(name, name)
+PLACE = np.dtype([(name, np.int64) for name in ("file", "record", "size", "allele", "position")])
 
 
 @dataclass(frozen=True)
 class Variants:
-    """One entry a variant, in file order. ALT is the effect allele."""
+    """One entry for each ALT allele, which is the effect allele. Text is `large_string`."""
 
     chromosome: pa.Array
     position: pa.Array
@@ -29,17 +27,62 @@ class Variants:
     def __len__(self) -> int:
         return len(self.rsid)
 
-    def take(self, index: np.ndarray) -> "Variants":
-        return Variants(*(getattr(self, field.name).take(index) for field in fields(self)))
+    @property
+    def columns(self) -> dict[str, pa.Array]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    @staticmethod
-    def join(parts: Sequence["Variants"]) -> "Variants":
-        return Variants(*(pa.concat_arrays([getattr(part, f.name) for part in parts]) for f in fields(Variants)))
+    def take(self, index: np.ndarray | slice) -> Self:
+        return type(self)(*(c[index] if isinstance(index, slice) else c.take(index) for c in self.columns.values()))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(pa.concat_arrays([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+    @cached_property
+    def spellings(self) -> tuple[list[str], np.ndarray]:
+        """The chromosomes as the files spell them, in order of appearance, and each variant's place in that list."""
+        encoded = pc.dictionary_encode(self.chromosome)
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
     @cached_property
     def chromosomes(self) -> tuple[list[str], np.ndarray]:
-        """The canonical chromosome names in order of appearance, and each variant's place in that list."""
-        encoded = pc.dictionary_encode(self.chromosome)
-        canonical = [canonical_chromosome(name) for name in encoded.dictionary.to_pylist()]
-        place = {name: i for i, name in enumerate(dict.fromkeys(canonical))}
-        return list(place), np.array([place[name] for name in canonical], np.int32)[encoded.indices.to_numpy()]
+        """The same for their canonical names."""
+        names = canonical(self.spellings[0])
+        place = {name: i for i, name in enumerate(dict.fromkeys(names))}
+        return list(place), np.array([place[name] for name in names], np.int32)[self.spellings[1]]
+
+
+@dataclass(frozen=True)
+class Located(Variants):
+    """Variants of genotype files. The added columns are int64."""
+
+    record: pa.Array
+    """The variant's row in its file, or its first byte in a BGEN."""
+    size: pa.Array
+    """Its bytes in a BGEN, and otherwise its number of alleles."""
+    allele: pa.Array
+    """Which of the record's alleles is counted, from 0."""
+    file: pa.Array
+
+    @classmethod
+    def of(
+        cls, variants: Variants, record: np.ndarray, size: np.ndarray | int = 2, allele: np.ndarray | int = 1
+    ) -> Self:
+        numbers = (pa.array(np.full(len(variants), column, np.int64)) for column in (record, size, allele, 0))
+        return cls(*variants.columns.values(), *numbers)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """What a reader needs of each variant, as PLACE."""
+        places = np.empty(len(self), PLACE)
+        for name in PLACE.names or ():
+            places[name] = getattr(self, name).to_numpy()
+        return places
+
+
+def one_for_each_alt(variants: Variants, alts: pa.Array) -> tuple[Variants, np.ndarray, np.ndarray]:
+    """`variants` repeated for each of their lists `alts`; with each entry's variant, and its place in that list."""
+    parent = pc.list_parent_indices(alts).to_numpy()
+    whole = variants.take(parent)
+    split = Variants(whole.chromosome, whole.position, whole.rsid, alts.flatten(), whole.ref)
+    return split, parent, np.arange(len(parent)) - np.searchsorted(parent, parent)

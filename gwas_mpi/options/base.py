@@ -15,8 +15,9 @@ Names = Sequence[str]
 Numbers = Sequence[float]
 
 
-def option(help: str, default: Any = MISSING, choices: Sequence[str] = ()) -> Any:
-    return field(default=default, metadata={"help": help, "choices": choices})
+def option(help: str, default: Any = MISSING, choices: Sequence[str] = (), added: bool = False) -> Any:
+    """An option that is `added` to a released command is left out of fingerprints while it has its default."""
+    return field(default=default, metadata={"help": help, "choices": choices, "added": added})
 
 
 def flag(name: str) -> str:
@@ -40,6 +41,11 @@ class Options:
         for valid, rule in self.rules():
             if not valid:
                 raise GwasError(rule)
+
+    def identity(self) -> str:
+        """The options as a fingerprint takes them."""
+        shown = (f for f in fields(self) if not f.metadata["added"] or getattr(self, f.name) != f.default)
+        return f"{type(self).__name__}({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in shown)})"
 
     def rules(self) -> list[tuple[bool, str]]:
         return []

@@ -33,8 +33,19 @@ class Common(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Splitting(Options):
+    task: str | None = option("Do part I/N of the work, for `merge` to join. Default: from a SLURM array.", None)
+
+    def rules(self) -> list[tuple[bool, str]]:
+        parts = re.fullmatch(r"(\d{1,6})/(\d{1,6})", self.task or "1/1")
+        return [(bool(parts and 1 <= int(parts[1]) <= int(parts[2])), "--task must be I/N with I from 1 to N, as 3/20")]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Genotypes(Options):
-    geno: Files = option("A .bed file or a genotype store, or its prefix. May be repeated, or be a quoted glob.")
+    geno: Files = option("A .bed, .pgen or .bgen file, a store, or a prefix. May be repeated, or be a quoted glob.")
+    sample: Path | None = option("The .sample file of every BGEN. Default: the one beside it, else its own IDs.", None)
+    ref_last: bool = option("A BGEN's last allele is REF, as PLINK 2 writes by default; not its first.", False)
 
     def rules(self) -> list[tuple[bool, str]]:
         return [(bool(self.geno), "--geno is required")]

@@ -1,10 +1,10 @@
 """The commands of the mixed model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
-from gwas_mpi.options.base import Command, Files, Names, Options, option
-from gwas_mpi.options.common import Common, Filters, Genotypes, Tables
+from gwas_mpi.options.base import Command, Files, Names, Options, flag, option
+from gwas_mpi.options.common import Common, Filters, Genotypes, Splitting, Tables
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +29,21 @@ class Fitting(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredModel(Options):
-    model: Path = option("The output folder of `fit`, or its model.h5.")
-    traits: Names = option("The traits to test, as A,B. Default: all in the model.", ())
+class TestedModel(Tables):
+    """A stored model, or else the tables of `--no-model`."""
+
+    model: Path | None = option("The output folder of `fit`, or its model.h5.", None)
+    no_model: bool = option("Plain regression of --pheno on --covar, which is wrong for relatives.", False)
+    pheno: Path | None = option("With --no-model: a table of traits.", None)  # type: ignore[assignment]
+    traits: Names = option("The traits to test, as A,B. Default: all.", ())
+
+    def rules(self) -> list[tuple[bool, str]]:
+        given = [flag(f.name) for f in fields(Tables) if f.name != "traits" and getattr(self, f.name)]
+        return [
+            (bool(self.model) != self.no_model, "give either --model, or --no-model with --pheno"),
+            (not self.no_model or bool(self.pheno), "--no-model needs --pheno"),
+            (self.no_model or not given, f"{', '.join(given)}: the model holds its own traits and covariates"),
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +54,17 @@ class Testing(Options):
     region: str | None = option("Test only CHR:START-END, ends included.", None)
     min_mac: int = option("Leave out rows whose minor allele count, in the trait's samples, is below this.", 0)
     min_maf: float = option("The same for the minor allele frequency.", 0.0)
+    min_info: float = option("The same for the imputation quality of dosages.", 0.0, added=True)
+    condition: Names = option("Variants to take as covariates, as ID,ID.", (), added=True)
+    coding: str = option("Of the effect allele.", "additive", ("additive", "dominant", "recessive"), added=True)
+    format: str = option("The tables' layout.", "native", ("native", "ssf", "regenie", "parquet"), added=True)
+    genome_build: str = option("For the metadata of --format ssf, as GRCh38. NR is not reported.", "NR", added=True)
 
     def rules(self) -> list[tuple[bool, str]]:
         return [
             (self.min_mac >= 0, "--min-mac must not be negative"),
             (0 <= self.min_maf <= 0.5, "--min-maf must be from 0 to 0.5"),
+            (0 <= self.min_info <= 1, "--min-info must be from 0 to 1"),
         ]
 
 
@@ -58,6 +76,11 @@ class Scoring(Options):
 
     def rules(self) -> list[tuple[bool, str]]:
         return [(bool(self.model or self.pgs), "give --model or --pgs")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Converting(Options):
+    hard_calls: bool = option("Round dosages to the nearest hard call, which is all that a store holds.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,10 +103,12 @@ COMMANDS = {
     "test": Command(
         "Step 2: test variants against a stored model.",
         "--model model --geno 'chr*.bed' --out results",
-        (Genotypes, StoredModel, Filters, Testing, Common),
+        (Genotypes, TestedModel, Filters, Testing, Splitting, Common),
     ),
     "score": Command(
         "Apply polygenic weights to a cohort.", "--model model --geno other --out scores", (Genotypes, Scoring, Common)
     ),
-    "convert": Command("Write genotypes as one HDF5 store.", "--geno 'chr*.bed' --out store", (Genotypes, Common)),
+    "convert": Command(
+        "Write genotypes as one HDF5 store.", "--geno 'chr*.bed' --out store", (Genotypes, Converting, Common)
+    ),
 }

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,20 @@ from gwas_mpi.errors import GwasError
 
 T = TypeVar("T")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+@dataclass(frozen=True)
+class Task:
+    """One of the `count` jobs of an array, from 1."""
+
+    number: int = 1
+    count: int = 1
+
+
+def weighted_share(sizes: np.ndarray, index: int, count: int) -> range:
+    """The `index`th, from 0, of `count` contiguous shares of items, about equal in their total size."""
+    middles = (2 * np.cumsum(sizes) - sizes) * count
+    return range(*np.searchsorted(middles, 2 * sizes.sum() * np.array([index, index + 1])).tolist())
 
 
 class Ranks:

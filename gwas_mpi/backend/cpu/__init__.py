@@ -9,13 +9,14 @@ from gwas_mpi.backend.base import AdamState, Backend, Digits, SweepModels, Sweep
 from gwas_mpi.backend.cpu import bits as bit_kernels
 from gwas_mpi.backend.cpu import products, stochastic
 from gwas_mpi.backend.cpu.descent import CpuDescent
+from gwas_mpi.backend.cpu.dosages import CpuDosages
 from gwas_mpi.backend.cpu.isa import ISA
 from gwas_mpi.backend.cpu.networks import CpuNetworks
 from gwas_mpi.backend.cpu.sweep import sweep
 from gwas_mpi.backend.layout import BLOCK, Array, aligned_empty
 
 
-class CpuBackend(CpuDescent, CpuNetworks, Backend):
+class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
     """Runs on as many threads as Numba is set to when it is made."""
 
     name = "cpu"

@@ -1,4 +1,4 @@
-"""The two operations in which instruction sets differ: a byte table look-up and a byte dot product.
+"""The operations in which instruction sets differ: a byte table look-up, and dot products of bytes and of words.
 
 The variant follows Numba's compilation target, which is also the key of its cache. It is the host CPU unless
 NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say otherwise.
@@ -43,6 +43,19 @@ class Isa:
     shuffle_bytes: str | None  # the intrinsic that indexes 16-byte tables, if there is one
     dot: Callable[[ir.IRBuilder, ir.Value, Sequence[ir.Value], Sequence[ir.Value]], ir.Value]
     """dot(b, sums, unsigned, signed): each 32-bit lane of `sums` plus the products of its bytes in all pairs."""
+
+    def dot_words(self, b: ir.IRBuilder, sums: ir.Value, first: ir.Value, second: ir.Value) -> ir.Value:
+        """Each 32-bit lane of `sums` plus the two products of its signed 16-bit halves in `first` and `second`."""
+        halves, sixteen = ir.VectorType(I16, self.width // 2), splat(I32, self.width // 4, 16)
+        if self.width == 64:
+            operand = halves if llvmlite.binding.llvm_version_info[0] >= 22 else sums.type
+            operands = (b.bitcast(vector, operand) for vector in (first, second))
+            return call(b, "llvm.x86.avx512.vpdpwssd.512", sums.type, sums, *operands)
+        if self.width == 32:
+            operands = (b.bitcast(vector, halves) for vector in (first, second))
+            return b.add(sums, call(b, "llvm.x86.avx2.pmadd.wd", sums.type, *operands))
+        low = b.mul(*(b.ashr(b.shl(vector, sixteen), sixteen) for vector in (first, second)))
+        return b.add(sums, b.add(low, b.mul(b.ashr(first, sixteen), b.ashr(second, sixteen))))
 
     def look_up(self, b: ir.IRBuilder, tables: ir.Value, codes: ir.Value, spread: bool) -> ir.Value:
         """Replaces each byte of `codes` (0 to 3) from `tables`, four 4-byte tables repeated across the vector.

@@ -15,7 +15,7 @@ _DEPTH = 256
 
 
 @kernel
-def _tile_width(remaining: int) -> int:
+def tile_width(remaining: int) -> int:
     return COLUMNS if remaining >= COLUMNS else 4 if remaining >= 4 else min(remaining, 2)
 
 
@@ -30,7 +30,7 @@ def _dot_rows(
         n_chunks = min(_SPAN, length // CHUNK - chunk)
         column = 0
         while column < len(digits):
-            width = _tile_width(len(digits) - column)
+            width = tile_width(len(digits) - column)
             x, t = np.int64(codes.ctypes.data) + first // 4 + 64 * chunk, np.int64(tables.ctypes.data)
             w = np.int64(digits.ctypes.data) + length * column + CHUNK * chunk
             o = np.int64(out.ctypes.data) + out_stride * column
@@ -87,7 +87,7 @@ def _chunk_sums(codes: np.ndarray, tables: np.ndarray, digits: np.ndarray, chunk
         for run in range(CHUNK // WIDTH):
             column = 0
             while column < len(digits):
-                width = _tile_width(len(digits) - column)
+                width = tile_width(len(digits) - column)
                 w = np.int64(digits.ctypes.data) + digits.shape[1] * column + start
                 for pair in range(0, 4, ROWS):
                     cell = sums + 4 * CHUNK * column + WIDTH * (4 * run + pair)

@@ -137,6 +137,33 @@ def _add_tile(n_columns: int) -> Any:
     return _generated(generate)
 
 
+def _word_tile(n_columns: int) -> Any:
+    """out[column, row] (int64) += the dot product of a row of levels and one of words, over `n_steps` vectors."""
+
+    def generate(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+        levels, stride, words, word_stride, n_steps, out, out_stride = arguments
+        sums = _zeros(b, ROWS, n_columns)
+        with cgutils.for_range(b, n_steps) as loop:
+            x = [_load(b, WORDS, _at(b, levels, (loop.index, WIDTH), (stride, row))) for row in range(ROWS)]
+            for column in range(n_columns):
+                w = _load(b, WORDS, _at(b, words, (loop.index, WIDTH), (word_stride, column)))
+                for row, cells in enumerate(sums):
+                    b.store(ISA.dot_words(b, b.load(cells[column]), x[row], w), cells[column])
+        for column in range(n_columns):
+            # Halves of pairs of vectors are added until one lane is left for each row.
+            vectors = [b.sext(b.load(cells[column]), ir.VectorType(I64, LANES)) for cells in sums]
+            for run in (LANES >> k for k in range(1, LANES.bit_length())):
+                step = min(2, len(vectors))
+                lanes = [i for i in range(step * vectors[0].type.count) if not i & run]
+                pairs = [(vectors[i], vectors[i + step - 1]) for i in range(0, len(vectors), step)]
+                vectors = [b.add(shuffle(b, *p, lanes), shuffle(b, *p, [i + run for i in lanes])) for p in pairs]
+            cell = _at(b, out, (out_stride, column))
+            _store(b, b.add(_load(b, vectors[0].type, cell), vectors[0]), cell)
+
+    return _generated(generate)
+
+
+words_1, words_2, words_4, words_6 = (_word_tile(n) for n in (1, 2, 4, COLUMNS))
 dot_4x1, dot_4x2, dot_4x4, dot_4x6 = (_dot_tile(ROWS, n) for n in (1, 2, 4, COLUMNS))
 dot_1x1 = _dot_tile(1, 1)
 add_1, add_2, add_4, add_6 = (_add_tile(n) for n in (1, 2, 4, COLUMNS))
@@ -183,9 +210,9 @@ def order_by_pair(b: ir.IRBuilder, digits: ir.Value) -> None:
 
 @_generated
 def decode_chunk(b: ir.IRBuilder, codes: ir.Value, table: ir.Value, mask: ir.Value, out: ir.Value) -> None:
-    """Writes one chunk of a variant as digits, times `mask`, which is 0 or 1 and in the order of digits."""
+    """Writes one chunk of a variant as digits, times `mask`, which is in the order of digits."""
     for part in range(0, 64, WIDTH):
         for pair in range(4):
             values = _decode(b, _load(b, BYTES, _at(b, codes, part)), pair, _repeat_word(b, table))
-            kept = b.neg(_load(b, BYTES, _at(b, mask, 64 * pair + part)))
-            _store(b, b.and_(values, kept), _at(b, out, 64 * pair + part))
+            weights = _load(b, BYTES, _at(b, mask, 64 * pair + part))
+            _store(b, b.mul(values, weights), _at(b, out, 64 * pair + part))

@@ -15,6 +15,7 @@ from gwas_mpi.backend.base import (
     digit_limit,
 )
 from gwas_mpi.backend.cuda.descent import CudaDescent
+from gwas_mpi.backend.cuda.dosages import CudaDosages
 from gwas_mpi.backend.cuda.launcher import THREADS, groups
 from gwas_mpi.backend.cuda.networks import CudaNetworks
 from gwas_mpi.backend.layout import BLOCK, CHUNK, Array
@@ -44,7 +45,7 @@ def _tile_rows(n_rows: int) -> int:
     return next((rows for rows in (8, 16, 32) if n_rows <= rows), 64)
 
 
-class CudaBackend(CudaDescent, CudaNetworks, Backend):
+class CudaBackend(CudaDosages, CudaDescent, CudaNetworks, Backend):
     name = "cuda"
     gram_panel = BLOCK
     max_models = 1280
@@ -88,9 +89,7 @@ class CudaBackend(CudaDescent, CudaNetworks, Backend):
         n_variants, n_rows, n_chunks = len(codes), len(digits), digits.shape[1] // CHUNK
         sums, tile = self.xp.zeros((n_rows, n_variants), np.int64), _tile_rows(n_rows)
         grid = (groups(n_variants, 256), groups(n_rows, tile))
-        # One block of variants would leave most of the card idle, so the samples are split until it is full.
-        splits = max(1, 4 * self._n_multiprocessors // max(1, grid[0] * grid[1]))
-        span = min(max(groups(n_chunks, splits), 4), _MAX_SPAN)
+        span = self._span(grid, n_chunks, _MAX_SPAN)
         arguments = (codes, tables, digits, sums, n_variants, n_rows, n_chunks, span, *_window(codes, first_sample))
         self._launch("dot_digits", f"dot_digits_{tile}", (*grid, groups(n_chunks, span)), *arguments)
         return sums

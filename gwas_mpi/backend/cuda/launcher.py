@@ -20,13 +20,21 @@ class Launcher:
         import cupy
 
         self.xp = cupy
-        device = local_rank % cupy.cuda.runtime.getDeviceCount()
-        cupy.cuda.Device(device).use()
+        self._device = device = local_rank % cupy.cuda.runtime.getDeviceCount()
+        self.enter_thread()
         properties = cupy.cuda.runtime.getDeviceProperties(device)
         self.description = f"GPU {device}, {properties['name'].decode()}"
         self._n_multiprocessors = properties["multiProcessorCount"]
         self._kernels: dict[str, Any] = {}
         self._modules: dict[str, Any] = {}
+
+    def enter_thread(self) -> None:
+        self.xp.cuda.Device(self._device).use()
+
+    def _span(self, grid: tuple[int, int], n_chunks: int, most: int) -> int:
+        """Chunks of samples a block. Few variants would leave the card idle, so samples are split until it is full."""
+        splits = max(1, 4 * self._n_multiprocessors // max(1, grid[0] * grid[1]))
+        return min(max(groups(n_chunks, splits), 4), most)
 
     def _launch(self, file: str, name: str, grid: tuple[int, ...], *arguments: Any) -> None:
         """Python integers go as int32."""

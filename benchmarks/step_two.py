@@ -1,0 +1,147 @@
+"""Step 2 as a whole process: beside each installed peer on a .bed, and beside bare libdeflate on BGEN.
+
+    python benchmarks/step_two.py --work DIR [--variants 100000] [--threads 1] [--parts peers bgen memory]
+
+Every tool fits its model on one variant in 50, since that does not change the work of step 2. Needs plink2.
+"""
+
+import argparse
+import struct
+import subprocess
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import deflate
+import numpy as np
+from tools import Outcome, gwas_mpi_command, installed_peers, read_bim, read_table, simulate
+
+from gwas_mpi.io import bgen_index
+from gwas_mpi.io.genotypes import GenotypeFiles
+from gwas_mpi.io.subset import SampleSubset
+
+
+def plink2(*arguments):
+    subprocess.run(["plink2", "--silent", "--threads", "1", *map(str, arguments)], check=True)
+
+
+def with_holes(job):
+    """Each trait lacks a different 10% of samples."""
+    rng, (header, *lines) = np.random.default_rng(0), job.pheno.read_text().splitlines()
+    rows = np.array([line.split("\t") for line in lines], object)
+    rows[:, 2:][rng.random(rows[:, 2:].shape) < 0.1] = "NA"
+    path = job.pheno.with_name("holes.tsv")
+    path.write_text("\n".join([header, *map("\t".join, rows), ""]))
+    return replace(job, pheno=path)
+
+
+def write_imputed(job, path, n_distinct=2000):
+    """An 8-bit zlib BGEN in which a tenth of the calls are uncertain. Its first `n_distinct` variants repeat."""
+    files, rng, bim = GenotypeFiles([str(job.geno)]), np.random.default_rng(0), read_bim(job.geno)
+    n, blocks = len(files.samples), []
+    for codes in files.read(np.arange(n_distinct), SampleSubset(np.ones(n, bool))):
+        alt = np.array([2, 0, 1, 0])[(codes[:, None] >> np.arange(0, 8, 2) & 3).ravel()[:n]]
+        doubt = np.minimum(rng.exponential(15, n), 127).astype(int) * (rng.random(n) < 0.1)
+        pairs = np.stack([np.choose(alt, [255 - doubt, doubt, 0]), np.where(alt == 1, 255 - doubt, doubt)], axis=1)
+        block = struct.pack("<IHBB", n, 2, 2, 2) + b"\2" * n + b"\0\10" + pairs.astype(np.uint8).tobytes()
+        packed = deflate.zlib_compress(block, 6)
+        blocks.append(struct.pack("<II", len(packed) + 4, len(block)) + packed)
+    with path.open("wb") as file:
+        file.write(struct.pack("<4I4sI", 20, 20, len(bim["rsid"]), n, b"bgen", 1 | 2 << 2))
+        for j, (*texts, position) in enumerate(
+            zip(bim["rsid"], bim["rsid"], bim["chromosome"], bim["position"], strict=True)
+        ):
+            file.writelines(struct.pack("<H", len(text)) + text.encode() for text in texts)
+            file.write(struct.pack("<IHIcIc", position, 2, 1, b"G", 1, b"A") + blocks[j % n_distinct])
+
+
+def bare_seconds(path):
+    """Inside libdeflate, for every block of a BGEN."""
+    seconds = 0.0
+    with path.open("rb") as file:
+        for start, size, *texts in bgen_index.entries(bgen_index.Header.read(path)):
+            file.seek(start)
+            data, at = file.read(size), 0
+            for _ in range(3):
+                at += 2 + struct.unpack_from("<H", data, at)[0]
+            at += 6 + sum(4 + len(allele) for allele in texts[-1])
+            body, length, before = data[at + 8 :], struct.unpack_from("<I", data, at + 4)[0], time.perf_counter()
+            deflate.zlib_decompress(body, length)
+            seconds += time.perf_counter() - before
+    return seconds
+
+
+def ours(job, model, geno, *options):
+    outcome, folder = Outcome(), model.with_name("tested")
+    outcome.launch(gwas_mpi_command("test", job, folder, "--model", model, "--geno", geno, *options), job, folder)
+    return outcome, read_table(folder / f"{job.traits[0]}.assoc.tsv.gz")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--samples", type=int, default=20_000)
+    parser.add_argument("--variants", type=int, default=100_000)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--parts", nargs="+", default=["peers", "formats", "bgen", "memory"])
+    options = parser.parse_args()
+    work, design = options.work, {"samples": options.samples, "variants": options.variants, "n_covariates": 9}
+    study = simulate(work / "study", n_traits=8, seed=2, **design).with_population().first(8, options.threads)
+    if not (work / "imputed.bgen").exists():
+        plink2("--bfile", study.geno, "--thin", 0.02, "--seed", 1, "--make-bed", "--out", work / "few")
+        plink2("--bfile", study.geno, "--make-pgen", "--export", "bgen-1.2", "bits=8", "ref-first", "--out", work / "g")
+        write_imputed(study, work / "imputed.bgen")
+    sample = ["--sample", work / "g.sample"]
+    bare = {name: bare_seconds(work / name) for name in ("g.bgen", "imputed.bgen") if "bgen" in options.parts}
+    for name, job in (("complete traits", study), ("each lacks 10%", with_holes(study))):
+        model = work / "model"
+        inputs = ["--geno", work / "few", "--pheno", job.pheno, "--covar", job.covar]
+        Outcome().launch(gwas_mpi_command("fit", job, model, *inputs), job, model)
+        ours(job, model, work / "few")  # fills Numba's cache
+        bed, expected = ours(job, model, job.geno)
+        print(f"\n{name}: .bed {bed.seconds[0]:.2f} s, {bed.peak_mb:.0f} MB", flush=True)
+        for peer, tool in installed_peers().items() if "peers" in options.parts else ():
+            if peer in ("REGENIE", "LDAK-KVIK"):
+                seconds = tool(replace(job, model_geno=work / "few"), work / peer).seconds[-1]
+                print(f"  {peer}: {seconds:.1f} s, {seconds / bed.seconds[0]:.1f}x ours", flush=True)
+        for file in ("g.pgen", "g.bgen") if "formats" in options.parts else ():
+            outcome, found = ours(job, model, work / file)
+            gap = np.nanmax(
+                np.abs(found["beta"] / found["standard_error"] - expected["beta"] / expected["standard_error"])
+            )
+            same = all((found[column] == expected[column]).all() for column in ("effect_allele", "n"))
+            print(f"  {file}: {outcome.seconds[0]:.2f} s; z differs by {gap:.1e} at most; same allele and n: {same}")
+        for file, floor in bare.items():
+            seconds = ours(job, model, work / file, *sample)[0].seconds[0]
+            share = floor / job.threads / seconds
+            print(f"  {file}: {seconds:.2f} s, {share:.0%} of the rate of libdeflate ({floor:.2f} s)", flush=True)
+    if "formats" in options.parts:
+        against_plink2(study.first(1), work)
+    if "memory" in options.parts:
+        memory(work)
+
+
+def against_plink2(job, work):
+    """With and without missing calls, which PLINK 2 drops and we impute."""
+    for rate, prevalence in ((0, 0), (0.002, 0), (0, 0.3)):
+        job = simulate(
+            work / "plain", samples=20_000, variants=2200, n_traits=1, missing_rate=rate, prevalence=prevalence
+        )
+        inputs = ["--no-model", "--geno", job.geno, "--pheno", job.pheno, "--covar", job.covar]
+        Outcome().launch(gwas_mpi_command("test", job, work / "tested", *inputs), job, work / "tested")
+        found, theirs = read_table(work / "tested/Y1.assoc.tsv.gz"), installed_peers()["PLINK 2"](job, work / "plink2")
+        z, expected = found["beta"] / found["standard_error"], np.sign(theirs.beta["Y1"]) * theirs.chi2["Y1"] ** 0.5
+        gaps = np.nanquantile(np.abs(z - expected), [0.5, 1])
+        print(f"--no-model, {rate:.1%} missing, prevalence {prevalence}: median and most off PLINK 2's z", gaps)
+
+
+def memory(work):
+    for n_variants in (200_000, 2_000_000, 8_000_000):
+        job = simulate(work / "long", samples=200, variants=n_variants, n_traits=1, n_covariates=1)
+        outcome, inputs = Outcome(), ["--no-model", "--geno", job.geno, "--pheno", job.pheno]
+        outcome.launch(gwas_mpi_command("test", job, work / "tested", *inputs), job, work / "tested")
+        print(f"{n_variants:,} variants: {outcome.seconds[0]:.1f} s, {outcome.peak_mb:.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""`test --no-model`: traits and covariates in the shape of a stored model that predicts nothing."""
+
+import numpy as np
+
+from gwas_mpi.api.loading import read_usable_study
+from gwas_mpi.io.genotypes import GenotypeFiles
+from gwas_mpi.io.model_file import StoredGroup, StoredTrait
+from gwas_mpi.io.output import fingerprint
+from gwas_mpi.kinship import Kinship
+from gwas_mpi.options.common import Filters, Tables
+from gwas_mpi.session import Session
+
+
+class PlainModel:
+    """Has the attributes and methods of a `ModelReader`."""
+
+    n_groups = 1
+
+    def __init__(self, session: Session, files: GenotypeFiles, tables: Tables, filters: Filters) -> None:
+        study, self.failed = read_usable_study(session, files, tables, filters)
+        inputs = [*filter(None, (tables.pheno, tables.covar))]
+        session.note_inputs(inputs)
+        self._analysed = np.flatnonzero(np.any([trait.observed for trait in study.traits], axis=0))
+        self._traits, self._covariates = {trait.name: trait for trait in study.traits}, study.covariates
+        self.identity, self.samples = fingerprint(inputs, tables), files.samples.take(self._analysed)
+        self.is_binary = {trait.name: trait.binary for trait in study.traits}
+
+    def group(self, index: int) -> StoredGroup:
+        n = len(self._analysed)
+        nobody = Kinship(np.ones(n), np.zeros((0, 2), int), np.zeros(0))
+        covariates = self._covariates[:, self._analysed]
+        return StoredGroup(np.arange(n), covariates, np.zeros((1, 0, n)), nobody, {}, list(self._traits))
+
+    def trait(self, name: str) -> StoredTrait:
+        nothing = np.zeros((1, len(self._analysed)), np.float32)
+        return StoredTrait(self._traits[name].take(self._analysed), nothing, np.ones(1), np.ones(1))

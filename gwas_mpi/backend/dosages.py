@@ -1,0 +1,65 @@
+"""Dosages as 16-bit *levels*, and their exact integer product with rows over samples.
+
+A level is the ALT dosage times LEVEL, which is exact for hard calls and for 8-bit BGEN. The other factor is split into
+signed 12-bit *words*, so that 128 products fit a 32-bit sum.
+"""
+
+from abc import ABC, abstractmethod
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from gwas_mpi.backend.layout import Array, aligned_empty, padded
+
+WORD = 4096
+SQUARE_BITS = 13
+
+
+class Dosages(NamedTuple):
+    """A run of variants. Both planes are int16 [n_variants, n_padded], and 0 in the padding."""
+
+    levels: Array
+    """-1 where missing."""
+    hets: Array
+    """LEVEL times the probability of a heterozygote; 0 where missing."""
+    has_probabilities: np.ndarray
+    """For each variant, whether the file gave `hets`. If not, they are as large as the dosage allows."""
+    any_missing: bool
+
+
+class Plane(IntEnum):
+    """What a product takes of each level."""
+
+    LEVEL = 0
+    SQUARE_LOW = 1  # the square's last SQUARE_BITS bits
+    SQUARE_HIGH = 2  # and the rest
+    MISSING = 3  # 1 where the level is negative
+
+
+class Words(NamedTuple):
+    """Rows over samples in fixed point: row k is scale[k] * sum over s of WORD^s words[k * n_words + s]."""
+
+    words: Array  # int16 [n_rows * n_words, n_padded], from -WORD / 2 to WORD / 2
+    scale: np.ndarray
+    total: np.ndarray  # each row's sum, as rounded
+
+
+def to_words(rows: np.ndarray, n_words: int) -> Words:
+    """`rows` [n_rows, n_samples] on the host, in one or two words."""
+    scale = np.maximum(np.abs(rows).max(axis=1), 1e-20).astype(float) / ((WORD // 2 - 1) * WORD ** (n_words - 1))
+    rest = np.rint(rows / scale[:, None]).astype(np.int32)
+    words, total = aligned_empty((len(rows) * n_words, padded(rows.shape[1])), np.int16), rest.sum(1, np.int64)
+    words[:, rows.shape[1] :] = 0
+    for s in range(n_words):
+        higher = (rest + WORD // 2) >> 12
+        words[s::n_words, : rows.shape[1]], rest = rest - WORD * higher, higher
+    return Words(words, scale, total * scale)
+
+
+class DosageKernels(ABC):
+    """Part of a `Backend`."""
+
+    @abstractmethod
+    def dot_words(self, levels: Array, planes: tuple[Plane, ...], words: Array) -> Array:
+        """int64 [n_planes, n_word_rows, n_variants]: words @ each plane of `levels`, which are from -1 to 2 LEVEL."""
