@@ -1,7 +1,50 @@
-"""Numba kernels for greedy coordinate descent."""
+"""The CPU's launchers for greedy coordinate descent."""
 
-from gwas_mpi.backend.descent import DescentKernels
+import numpy as np
+
+from gwas_mpi.backend.base import Digits
+from gwas_mpi.backend.cpu import greedy, screen, working
+from gwas_mpi.backend.descent import DescentKernels, Quadratics, Responses, Screened, WorkingSets
+from gwas_mpi.backend.layout import Array
 
 
 class CpuDescent(DescentKernels):
     """Part of the CPU backend."""
+
+    screen_cells = 2**17
+    _n_threads: int
+
+    def predict(
+        self,
+        sets: WorkingSets,
+        models: Array,
+        effects: Array,
+        covariates: Array,
+        coefficients: Array,
+        responses: Responses,
+        binary: bool,
+    ) -> Array:
+        totals = np.empty((len(models), -(-covariates.shape[1] // working.SPAN), 2))
+        words = sets.codes.view(np.uint32)
+        working.predict(words, *sets[1:], models, effects, covariates, coefficients, *responses, binary, totals)
+        return totals.sum(axis=1)
+
+    def gradients(
+        self, sets: WorkingSets, models: Array, covariates: Array, residuals: Array, curvatures: Array
+    ) -> tuple[Array, Array]:
+        out = np.zeros((len(sets.row), 2)), np.zeros((len(residuals), len(covariates)))
+        n_parts = self._n_threads if len(models) < 4 * self._n_threads else 1
+        words = sets.codes.view(np.uint32)
+        working.gradients(words, *sets[1:], models, covariates, residuals, curvatures, n_parts, *out)
+        return out
+
+    def descend(self, problems: Quadratics, models: Array, settings: Array, state: Array, max_updates: int) -> None:
+        greedy.descend(*problems, models, settings, state, max_updates)
+
+    def screen(
+        self, sums: Array, missed: Array, residuals: Digits, variants: Screened, floors: Array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        scores, about = np.empty((len(floors), len(variants.shares)), np.float32), variants.about.T.copy()
+        screen.screen(sums, missed, residuals.scale, residuals.total, about, *variants[1:], floors, scores)
+        cells = np.flatnonzero(scores >= np.maximum(floors, np.finfo(np.float32).tiny)[:, None])
+        return cells, scores.ravel()[cells]

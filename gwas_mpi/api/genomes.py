@@ -1,0 +1,89 @@
+"""The variants of a penalised analysis, for one set of samples: chosen, put in order, and loaded."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gwas_mpi.api.loading import count_codes, load_genotypes
+from gwas_mpi.backend.layout import MISSING, alt_mean, dosage_variance
+from gwas_mpi.errors import GwasError
+from gwas_mpi.io.filters import filter_variants
+from gwas_mpi.io.genotypes import GenotypeFiles
+from gwas_mpi.io.groups import read_groups
+from gwas_mpi.io.memory import free_memory
+from gwas_mpi.io.subset import SampleSubset
+from gwas_mpi.options.common import Filters
+from gwas_mpi.options.penalised import Candidates
+from gwas_mpi.penalised.genome import Genome, GroupedPlan
+from gwas_mpi.penalised.penalty import Penalty
+from gwas_mpi.penalised.problem import MAX_GROUP, TraitError
+from gwas_mpi.session import Session
+
+_WORKING_BYTES = 2**29
+_BYTES_A_SAMPLE = 2**13
+
+
+@dataclass(frozen=True)
+class Loaded:
+    genome: Genome
+    index: np.ndarray
+    """Each variant's place in the files."""
+
+
+class GenomeSource:
+    def __init__(self, session: Session, files: GenotypeFiles, filters: Filters, options: Candidates) -> None:
+        self._session, self._files, self._options = session, files, options
+        kept, counts = filter_variants(files.variants, filters)
+        session.count({"variants genotyped": len(files.variants)} | counts)
+        self._candidates = np.flatnonzero(kept)
+        self._group: np.ndarray | None = None
+        if options.groups:
+            group, self._names = read_groups(options.groups, files.variants)
+            self._group = group if options.mix < 1 else None
+
+    def load(self, keep: np.ndarray, heading: str) -> Loaded:
+        """For the samples that `keep` marks. Variants lie by chromosome, or by group, and else in the files' order."""
+        session, subset, options = self._session, SampleSubset(keep), self._options
+        with session.progress.stage("Checking variants"):
+            counts = count_codes(session, self._files, self._candidates, subset)
+        alleles = 2 * (subset.n_samples - counts[:, MISSING])
+        minor = np.rint(alleles / 2 * (1 - np.abs(1 - alt_mean(counts))))
+        usable = dosage_variance(counts) > 0
+        left = {"samples": subset.n_samples, "variants that vary": int(usable.sum())}
+        usable &= (minor >= options.min_mac) & (minor >= options.min_maf * alleles * (1 - 1e-12))
+        if not usable.any():
+            raise TraitError("no variant that varies in its samples is left, after --min-maf and --min-mac")
+        chosen = np.flatnonzero(usable)
+        order, penalty = self._arrange(self._candidates[chosen])
+        left |= {"common enough": len(order), "of those in groups": int(penalty.sizes[penalty.sizes > 1].sum())}
+        session.count(left, heading)
+        index, counts = self._candidates[chosen[order]], counts[chosen[order]]
+        plan = GroupedPlan(counts, np.zeros(len(index), np.int8), penalty)
+        del alleles, minor, usable, chosen, order
+        with session.progress.stage("Reading genotypes"):
+            budgeted = replace(session, memory=self._budget(subset) if session.memory is None else session.memory)
+            genotypes = load_genotypes(budgeted, self._files, index, subset, plan, 0, False)
+        return Loaded(Genome(genotypes, penalty), index)
+
+    def _budget(self, subset: SampleSubset) -> int:
+        """A lasso keeps far less beside the genotypes than a mixed model does."""
+        sharing = len(self._session.ranks.gather_on_node(None))
+        free = self._session.backend.free_memory(sharing) or free_memory() // sharing
+        return max(0, int(0.95 * free) - _WORKING_BYTES - _BYTES_A_SAMPLE * subset.n_samples)
+
+    def _arrange(self, index: np.ndarray) -> tuple[np.ndarray, Penalty]:
+        options = self._options
+        if self._group is None:
+            order = np.argsort(self._files.variants.chromosomes[1][index], kind="stable")
+            return order, Penalty(np.arange(len(index) + 1, dtype=np.int32))
+        group = self._group[index]
+        distinct, first, place, sizes = np.unique(group, return_index=True, return_inverse=True, return_counts=True)
+        if (sizes := sizes * (distinct >= 0)).max() > MAX_GROUP:
+            raise GwasError(
+                f"--groups: {self._names[distinct[sizes.argmax()]]} in {options.groups} has {sizes.max():,} variants, "
+                f"but the limit is {MAX_GROUP:,}; split it"
+            )
+        leader = np.where(group < 0, np.arange(len(index)), first[place])
+        order = np.argsort(leader, kind="stable")
+        edges = np.flatnonzero(np.diff(leader[order], prepend=-1, append=-1)).astype(np.int32)
+        return order, Penalty(edges, options.mix, 0.5 * (options.group_weight == "sqrt"))

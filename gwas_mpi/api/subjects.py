@@ -1,0 +1,181 @@
+"""What the lasso and the Monte Carlo commands share: inputs to one `Subject` a trait, and each trait's files."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gwas_mpi.api.genomes import GenomeSource, Loaded
+from gwas_mpi.api.relatedness import find_relatedness, no_relatives
+from gwas_mpi.backend import descent
+from gwas_mpi.backend.selfcheck import verify
+from gwas_mpi.errors import GwasError, few
+from gwas_mpi.io import results
+from gwas_mpi.io.filters import filter_samples
+from gwas_mpi.io.genotypes import GenotypeFiles
+from gwas_mpi.io.output import fingerprint
+from gwas_mpi.io.relatives import read_kinship
+from gwas_mpi.io.study import Study, read_study
+from gwas_mpi.io.variants import Variants
+from gwas_mpi.kinship import Kinship
+from gwas_mpi.mixed.screening import unusable_traits
+from gwas_mpi.montecarlo.driver import Subject
+from gwas_mpi.options.common import Filters, Genotypes, Tables
+from gwas_mpi.options.penalised import Candidates, Relatives
+from gwas_mpi.penalised.problem import Regression, TraitError
+from gwas_mpi.session import Session
+
+log = logging.getLogger(__name__)
+_ROWS = 2**16
+
+
+@dataclass(frozen=True)
+class Job:
+    """One trait, ready to analyse. Only the first rank's writes have any effect."""
+
+    subject: Subject
+    covariate_names: list[str]
+    variants: Variants
+    """Of the files."""
+    index: np.ndarray
+    """Where each variant of the genome is among `variants`."""
+    paths: dict[str, Path] | None
+    """By suffix."""
+
+    def write_plain(self, suffix: str, columns: Mapping[str, Any]) -> None:
+        if self.paths:
+            results.write_plain(self.paths[suffix], columns)
+
+    def write_variants(
+        self, suffix: str, variants: np.ndarray, columns: Mapping[str, np.ndarray], part: np.ndarray | None = None
+    ) -> None:
+        """A row for each of the genome's `variants`, in the files' order within each `part`."""
+        if not self.paths:
+            return
+        index = self.index[variants]
+        order = np.argsort(index, kind="stable") if part is None else np.lexsort((index, part))
+        with self.paths[suffix].open("wb") as file:
+            file.write(results.header(["rsid", *columns]))
+            for rows in (order[start : start + _ROWS] for start in range(0, len(order), _ROWS)):
+                writer = results.RowWriter(self.variants.take(index[rows]))
+                file.write(writer.rows([], [column[rows] for column in columns.values()]))
+            file.write(results.END_OF_FILE)
+
+
+class Analysis:
+    """Reads and checks the inputs when it is made. Traits with the same samples share one reading of the genotypes."""
+
+    def __init__(
+        self, session: Session, source: Genotypes, filters: Filters, candidates: Candidates, relatives: Relatives
+    ) -> None:
+        self.session, self.files, self._relatives = session, GenotypeFiles(source.geno), relatives
+        self.samples, counts = filter_samples(self.files.samples, filters)
+        session.count({"samples genotyped": len(self.files.samples)} | counts)
+        self._genomes = GenomeSource(session, self.files, filters, candidates)
+        self._kinship = read_kinship(relatives.kinship, self.files.samples) if relatives.kinship else None
+        self._inputs = [*self.files.paths, *filters.paths, *filter(None, (candidates.groups, relatives.kinship))]
+        self._settings: list[object] = [filters, candidates, relatives, session.seed]
+        self.failed: dict[str, str] = {}
+        """Why a trait has no results, or results that did not converge."""
+        verify(session.backend, descent.exercise)
+
+    def read_study(self, tables: Tables) -> Study:
+        study = read_study(self.files.samples, tables, self.samples)
+        self.session.count(study.counts)
+        self.use([tables.pheno, tables.covar], tables)
+        return study
+
+    def use(self, paths: Sequence[Path | None], *settings: object) -> None:
+        """Notes more that the results depend on."""
+        self._inputs += filter(None, paths)
+        self._settings += settings
+
+    def run(
+        self,
+        study: Study,
+        suffixes: Sequence[str],
+        analyse: Callable[[Job], str | None],
+        relatives: bool = True,
+        ancestry: bool = False,
+        kinship_of: Callable[[str], Kinship] | None = None,
+    ) -> dict[str, dict[str, Path]]:
+        """Calls `analyse` for each trait, which may name a fault. Returns each suffix's files, by trait.
+
+        `relatives` and `ancestry` say whether the subjects need them. `kinship_of` gives a trait's own, if it is known.
+        """
+        session, self.failed = self.session, unusable_traits(study.traits, study.covariates, study.covariate_names)
+        if len(self.failed) == len(study.traits):
+            raise GwasError(f"no trait can be analysed; {few([f'{k}: {why}' for k, why in self.failed.items()], 2)}")
+        by_samples: dict[bytes, list[int]] = {}
+        for t, trait in enumerate(study.traits):
+            if trait.name not in self.failed:
+                by_samples.setdefault(np.packbits(trait.observed).tobytes(), []).append(t)
+        stems, step = (
+            results.file_names([trait.name for trait in study.traits], ""),
+            fingerprint(self._inputs, self._settings),
+        )
+        session.note_inputs(self._inputs)
+        session.output.claim([stem + suffix for stem in stems.values() for suffix in suffixes], step)
+
+        def analyse_together(members: list[int], folder: Path) -> None:
+            keep, heading = study.traits[members[0]].observed, f"samples of {study.traits[members[0]].name}"
+            loaded, samples, covariates = (
+                self._genomes.load(keep, heading),
+                np.flatnonzero(keep),
+                study.covariates[:, keep],
+            )
+            if not kinship_of:
+                components, kinship = self._relatedness(loaded, samples, covariates, relatives, ancestry, heading)
+                covariates = np.vstack([covariates, components])
+            for trait in (study.traits[t] for t in members):
+                kinship = kinship_of(trait.name) if kinship_of else kinship
+                subject = Subject(Regression(loaded.genome, trait.take(samples), covariates), kinship, session.seed)
+                paths = {suffix: folder / (stems[trait.name] + suffix) for suffix in suffixes}
+                job = Job(
+                    subject,
+                    study.covariate_names,
+                    self.files.variants,
+                    loaded.index,
+                    None if session.ranks.rank else paths,
+                )
+                try:
+                    fault = analyse(job)
+                    written.append(trait.name)
+                except TraitError as error:
+                    fault = str(error)
+                if fault:
+                    self.failed[trait.name] = fault
+
+        written: list[str] = []
+        with session.output.staging(step) as folder:
+            for members in by_samples.values():
+                try:
+                    analyse_together(members, folder)
+                except TraitError as error:
+                    self.failed |= {study.traits[t].name: str(error) for t in members}
+            if not written:
+                raise GwasError(f"no trait has results; {few([f'{k}: {why}' for k, why in self.failed.items()], 2)}")
+        for name, reason in self.failed.items():
+            log.warning("%s: %s", name, reason)
+        session.record["failed"] = self.failed
+        return {
+            suffix: {name: session.output.path / (stem + suffix) for name, stem in stems.items() if name in written}
+            for suffix in suffixes
+        }
+
+    def _relatedness(
+        self, loaded: Loaded, samples: np.ndarray, covariates: np.ndarray, relatives: bool, ancestry: bool, heading: str
+    ) -> tuple[np.ndarray, Kinship]:
+        kinship = self._kinship.take(samples) if self._kinship else None
+        if self._relatives.no_relatives or not relatives:
+            kinship = no_relatives(len(samples))
+        components = covariates[:0]
+        if ancestry or kinship is None:
+            components, kinship = find_relatedness(self.session, self.files.variants, loaded, covariates, kinship)
+            components = components if ancestry else components[:0]
+            found = {"principal components added": len(components), "pairs of relatives": len(kinship.values)}
+            self.session.count(found, f"relatedness in {heading}")
+        return components, kinship

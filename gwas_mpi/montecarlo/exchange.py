@@ -1,0 +1,95 @@
+"""Permutations of residuals that keep the resemblance of relatives.
+
+A family trades places with another of the same shape, member for member; unrelated samples are families of one. That
+is exact for any distribution. Members of families whose shape is rare are decorrelated, shuffled among each other, and
+correlated again.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gwas_mpi.kinship import Kinship
+from gwas_mpi.montecarlo.families import connected
+from gwas_mpi.penalised.problem import TraitError
+
+MAX_FAMILY = 5_000
+_COMMON = 10
+"""Families of one shape that are enough to trade places."""
+_MAX_STRATA, _STRATUM = 20, 100
+
+
+class Exchange:
+    def __init__(self, kinship: Kinship, residual: np.ndarray, risk: np.ndarray | None) -> None:
+        """`residual` has unit variance. Only families of about the same mean `risk`, if it is given, trade places."""
+        self._strata: list[np.ndarray] = []
+        rare: list[tuple[np.ndarray, np.ndarray]] = []
+        family = connected(kinship)
+        sizes = np.bincount(family)
+        self.largest_family = int(sizes.max())
+        if self.largest_family > MAX_FAMILY:
+            raise TraitError(
+                f"relatives join {self.largest_family:,} samples into one family, but a permutation can take "
+                f"{MAX_FAMILY:,}; give --kinship with closer pairs only, or --remove some of them"
+            )
+        by_family = np.argsort(family, kind="stable")
+        for size in np.unique(sizes):
+            members, related = _relationships(kinship, by_family[sizes[family[by_family]] == size].reshape(-1, size))
+            shape = np.zeros(len(members), np.int64)
+            if size > 1 and len(members) >= _COMMON:
+                shape = np.unique(_degrees(related).reshape(len(members), -1), axis=0, return_inverse=True)[1]
+            counts = np.bincount(shape)
+            for common in np.flatnonzero(counts >= _COMMON):
+                self._strata += _by_risk(members[shape == common], risk)
+            rare += zip(members[counts[shape] < _COMMON], related[counts[shape] < _COMMON], strict=True)
+        self._rest = np.concatenate([np.zeros(0, np.int64), *(members for members, _ in rare)])
+        if rare:
+            products = residual[kinship.pairs].prod(axis=1)
+            resemblance = np.clip(products @ kinship.values / max(kinship.values @ kinship.values, 1e-9), 0, 0.95)
+            self._root, self._inverse_root = _roots([resemblance * related for _, related in rare])
+
+    def permute(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """One permutation, of all `rows` [n, n_samples]."""
+        source = np.arange(rows.shape[1])
+        for members in self._strata:
+            drawn = members[rng.permutation(len(members))]
+            source[members] = rng.permuted(drawn, axis=1) if members.shape[1] == 2 else drawn
+        out = rows.take(source, axis=1)
+        if len(self._rest):
+            plain = self._inverse_root @ rows[:, self._rest].T
+            out[:, self._rest] = (self._root @ plain[rng.permutation(len(plain))]).T
+        return out
+
+
+def _relationships(kinship: Kinship, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For families [n, size]: their members, the least connected first, and their relationships [n, size, size]."""
+    n_families, size = members.shape
+    place = np.full(len(kinship.diagonal), -1)
+    place[members.ravel()] = np.arange(members.size)
+    own = place[kinship.pairs[:, 0]] >= 0
+    (first, second), rows = place[kinship.pairs[own]].T, np.zeros((members.size, size))
+    rows[first, second % size] = rows[second, first % size] = kinship.values[own]
+    related = rows.reshape(n_families, size, size)
+    order = np.argsort((8.0 ** _degrees(related)).sum(axis=2), axis=1, kind="stable")
+    each = np.arange(n_families)[:, None]
+    return members[each, order], related[each[..., None], order[:, :, None], order[:, None, :]]
+
+
+def _degrees(related: np.ndarray) -> np.ndarray:
+    """4 for identical twins, 3 for the first degree, and so on down to 0 for no relationship."""
+    return np.where(related > 0, np.clip(4 + np.rint(np.log2(np.maximum(related, 1e-9))), 1, 4), 0).astype(np.int8)
+
+
+def _by_risk(members: np.ndarray, risk: np.ndarray | None) -> list[np.ndarray]:
+    if risk is None or np.ptp(risk) < 1e-9:
+        return [members]
+    order = np.argsort(risk[members].mean(axis=1), kind="stable")
+    return np.array_split(members[order], int(np.clip(len(members) // _STRATUM, 1, _MAX_STRATA)))
+
+
+def _roots(blocks: list[np.ndarray]) -> list[Any]:
+    """The square root of the identity plus these diagonal blocks, and its inverse, as sparse matrices."""
+    from scipy.sparse import block_diag
+
+    spectra = [(np.maximum(1 + values, 0.05), vectors) for values, vectors in map(np.linalg.eigh, blocks)]
+    return [block_diag([v * values**power @ v.T for values, v in spectra], "csr") for power in (0.5, -0.5)]

@@ -1,0 +1,58 @@
+"""Subsamples and resamples that keep relatives together, and cases and controls in proportion."""
+
+import logging
+
+import numpy as np
+
+from gwas_mpi.kinship import Kinship
+from gwas_mpi.traits import Trait
+
+log = logging.getLogger(__name__)
+_LARGEST_SHARE = 0.05
+_LEAST_RELATIONSHIPS = (0, 2**-2.5, 2**-1.5, np.inf)
+"""Any, second degree, first degree, and none."""
+
+
+def connected(kinship: Kinship, least: float = 0) -> np.ndarray:
+    """Numbers from 0 the sets of samples that relationships of at least `least` join."""
+    pairs, n_samples = kinship.pairs[kinship.values >= least], len(kinship.diagonal)
+    if not len(pairs):
+        return np.arange(n_samples)
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    return connected_components(coo_array((np.ones(len(pairs)), tuple(pairs.T)), (n_samples, n_samples)), False)[1]
+
+
+class Families:
+    """A family is a set of samples that relationships join; most samples are families of one."""
+
+    def __init__(self, kinship: Kinship, trait: Trait) -> None:
+        for least in _LEAST_RELATIONSHIPS:
+            self.of_sample = connected(kinship, least)
+            sizes = np.bincount(self.of_sample)
+            if sizes.max() <= max(2, _LARGEST_SHARE * len(self.of_sample)):
+                break
+        if least:
+            kept = "only the closest relatives" if np.isfinite(least) else "no relatives"
+            log.warning("%s: relatives join too many samples, so resampling keeps %s together", trait.name, kept)
+        self._cases = np.bincount(self.of_sample, trait.values * trait.binary).astype(np.int64)
+        kind = self._cases * (sizes.max() + 1) + sizes
+        order = np.argsort(kind, kind="stable")
+        self._strata = np.split(order, np.flatnonzero(np.diff(kind[order])) + 1)
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def split(self, rng: np.random.Generator, n_parts: int) -> np.ndarray:
+        """Each sample's part. Families of one size and number of cases are dealt evenly."""
+        part = np.empty(len(self), np.int64)
+        dealt = np.concatenate([rng.permutation(stratum) for stratum in self._strata])
+        part[dealt] = (np.arange(len(self)) + rng.integers(n_parts)) % n_parts
+        return part[self.of_sample]
+
+    def resample(self, rng: np.random.Generator) -> np.ndarray:
+        """How often each sample is drawn, when families with a case and those without are drawn with replacement."""
+        kinds = (np.flatnonzero(self._cases > 0), np.flatnonzero(self._cases == 0))
+        drawn = np.concatenate([rng.choice(kind, len(kind)) for kind in kinds])
+        return np.bincount(drawn, minlength=len(self))[self.of_sample]

@@ -1,0 +1,118 @@
+"""Family-wise p-values from the largest statistic in the genome, under permutations of the null model's residuals."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gwas_mpi.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.logistic import expit, fit_logistic
+from gwas_mpi.montecarlo.driver import Replicate, Subject
+from gwas_mpi.montecarlo.exchange import Exchange
+from gwas_mpi.montecarlo.scans import Scan
+from gwas_mpi.penalised.problem import Fit, Path
+from gwas_mpi.penalised.solver import solve
+
+ALPHAS = (0.1, 0.05, 0.01, 0.001)
+_LEAST_LEFT = 1e-3
+"""A variant has no statistic if the covariates leave less than this share of its variance."""
+_TIE = 1e-5
+_COARSE_STEP, _FINE_STEP = 0.95, 0.995
+_MAX_ENTRIES = 2_000
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Variants that are tested against one null model."""
+
+    within: range
+    covariates: np.ndarray  # [n_covariates, n_samples], without an intercept
+    prediction: np.ndarray | None = None
+    variance_ratio: float | None = None
+    """Of the score, as a mixed model's calibration found it. Default: from the close relatives."""
+
+
+class _Null:
+    """The trait's regression on a segment's covariates, with its prediction as an offset."""
+
+    def __init__(self, subject: Subject, segment: Segment) -> None:
+        trait, self._kinship, self.segment = subject.trait, subject.kinship, segment
+        self._binary, self.weights = trait.binary, np.ones(len(trait.values))
+        offset = 0 * self.weights if segment.prediction is None else segment.prediction.astype(np.float64)
+        self.basis, self.risk = orthonormal_basis(with_intercept(segment.covariates), self.weights), None
+        if trait.binary:
+            self.risk = expit(fit_logistic(trait.values, offset, self.basis, trait.observed))
+            self.weights = self.risk * (1 - self.risk)
+            self.basis = orthonormal_basis(self.basis, self.weights)
+        self.root = np.sqrt(self.weights)
+        self.residual = self.adjust(trait.values - (offset if self.risk is None else self.risk))
+
+    def adjust(self, residual: np.ndarray) -> np.ndarray:
+        return residual - self.weights * (self.basis @ residual @ self.basis)
+
+    def spread(self, residual: np.ndarray, ratio: float | None = None) -> float:
+        """The standard deviation of x . residual, for an adjusted variant x of unit weighted length."""
+        variance = 1 if self._binary else residual @ residual / (len(residual) - len(self.basis))
+        return np.sqrt(variance * (ratio or self._kinship.variance_ratio(residual, np.ones(len(residual)))))
+
+
+class Permutation:
+    """For the lasso's entry lambda, or for the |z| of score tests if there is a `scale`."""
+
+    def __init__(self, subject: Subject, segments: Sequence[Segment]) -> None:
+        self._subject, self._nulls = subject, [_Null(subject, segment) for segment in segments]
+        self._pearson = np.array([null.residual / null.root for null in self._nulls])
+        self.exchange = Exchange(subject.kinship, self._pearson[0] / self._pearson[0].std(), self._nulls[0].risk)
+        self._scale: np.ndarray | None = None
+
+    def score_tests(self) -> np.ndarray:
+        """Collective: each variant's z, or NaN. From now on, replicates give the largest |z|."""
+        genome = self._subject.regression.genome
+        found = np.zeros((2, len(genome)))
+        for null in self._nulls:
+            residual = null.residual / null.spread(null.residual, null.segment.variance_ratio)
+            rows = np.vstack([residual, null.basis * null.weights])
+            for place, sums in genome.moments(rows, null.weights, null.segment.within):
+                left = sums[-1] - (sums[1:-1] ** 2).sum(axis=0)
+                usable = (left > _LEAST_LEFT * sums[-1]) & (left > 1e-6)
+                found[:, place] = sums[0], usable / np.sqrt(np.maximum(left, 1e-6))
+        scores, self._scale = genome.ranks.sum(found)
+        return np.where(self._scale > 0, scores * self._scale, np.nan)
+
+    def routine(self, replicate: Replicate) -> Generator[list[Scan], Any, dict[str, Any]]:
+        scans = []
+        for null, row in zip(self._nulls, self.exchange.permute(self._pearson, replicate.rng), strict=True):
+            residual = null.adjust(row * null.root)
+            if self._scale is not None:
+                residual *= len(residual) / null.spread(residual)
+            scans.append(Scan(residual, scale=self._scale, within=null.segment.within))
+        return {"maximum": max(best.scores.max(initial=0) for best in (yield scans))}
+
+    def entry_lambdas(self, maxima: np.ndarray) -> tuple[np.ndarray, Path]:
+        """Collective: the lambda by which each variant has entered the trait's path, or NaN.
+
+        The path runs down to the least of the null's `maxima`, in finer steps once it is among them.
+        """
+        regression = self._subject.regression
+        first = solve(regression, [Fit(lambdas=[1], relative=True)])[0]
+        lambdas = [(1 - 1e-3) * first.lambda_max]
+        while lambdas[-1] > max(maxima.min(), 1e-3 * first.lambda_max):
+            lambdas.append(lambdas[-1] * (_COARSE_STEP if lambdas[-1] * _COARSE_STEP > maxima.max() else _FINE_STEP))
+        path = solve(regression, [Fit(lambdas=lambdas, max_active=_MAX_ENTRIES)])[0]
+        entry = np.full(len(regression.genome), np.nan)
+        for point in path.points[::-1]:
+            entry[point.variants] = point.lambda_
+        return entry, path
+
+
+def adjusted_p_values(statistics: np.ndarray, maxima: np.ndarray) -> np.ndarray:
+    """(1 + exceedances) / (1 + replicates). A tie, to within rounding, counts as an exceedance."""
+    below = np.searchsorted(np.sort(maxima), np.abs(statistics) * (1 - _TIE))
+    return np.where(np.isnan(statistics), np.nan, (1 + len(maxima) - below) / (1 + len(maxima)))
+
+
+def thresholds(maxima: np.ndarray) -> np.ndarray:
+    """For each of ALPHAS, what a statistic must exceed for an adjusted p-value that low; NaN if none can."""
+    allowed = np.floor(np.array(ALPHAS) * (1 + len(maxima)) + 1e-9).astype(int)
+    return np.where(allowed > 0, np.sort(maxima)[-allowed], np.nan)

@@ -1,0 +1,85 @@
+"""Stability selection: how often each variant is among the q that a lasso selects in half of the samples."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gwas_mpi.clumping import clump
+from gwas_mpi.montecarlo.driver import Replicate, Result
+from gwas_mpi.penalised.genome import Genome
+from gwas_mpi.penalised.problem import Fit, TraitError
+
+_USUAL_Q = 50
+
+
+@dataclass(frozen=True)
+class Stability:
+    q: int
+    pairs: bool
+    """Whether replicates 2k and 2k + 1 are each other's complement."""
+    threshold: float
+    """The least selection probability of a stable variant."""
+    bound: float
+    """On the expected number of stable variants that are noise."""
+
+    def routine(self, replicate: Replicate) -> Generator[Fit, Any, dict[str, Any]]:
+        side = replicate.index % 2 * self.pairs
+        half = replicate.subject.families.split(replicate.rng_of(replicate.index - side), 2) == side
+        path = yield Fit(weights=half, max_active=self.q)
+        selected = path.points[-1].variants if path.points else np.zeros(0, np.int64)
+        return {"selected": selected, "converged": path.converged}
+
+
+def false_selections(threshold: np.ndarray, q: int, p: int, n_pairs: int) -> np.ndarray:
+    """Meinshausen and Buehlmann's bound, or Shah and Samworth's for `n_pairs` > 0 where that holds and is lower."""
+    bound = q**2 / p / (2 * threshold - 1)
+    if not n_pairs:
+        return bound
+    step = 1 / (2 * n_pairs)
+    low = 1 / (2 * np.maximum(2 * threshold - 1 - step, 1e-12))
+    unimodal = q**2 / p * np.where(threshold <= 0.75, low, 4 * (1 - threshold + step) / (1 + 2 * step))
+    least = 0.5 + max(2 * step, min((q / p) ** 2, step + 0.75 * (q / p) ** 2))
+    return np.where(threshold >= least - 1e-12, np.minimum(bound, unimodal), bound)
+
+
+def plan_stability(q: int | None, p: int, n_replicates: int, pairs: bool, allowed: float) -> Stability:
+    """The lowest threshold at which at most `allowed` false selections are expected among `p` variants."""
+    q = q or int(np.clip(np.sqrt(0.8 * allowed * p), 1, _USUAL_Q))
+    thresholds = np.arange(n_replicates // 2 + 1, n_replicates + 1) / n_replicates
+    bounds = false_selections(thresholds, q, p, n_replicates // 2 * pairs)
+    if not len(enough := np.flatnonzero(bounds <= allowed * (1 + 1e-12))) or q >= p:
+        raise TraitError(
+            f"selecting {q:,} of {p:,} variants cannot keep the expected false selections to {allowed:g}; "
+            "lower --max-active, or raise --false-selections"
+        )
+    return Stability(q, pairs, float(thresholds[enough[0]]), float(bounds[enough[0]]))
+
+
+@dataclass(frozen=True)
+class Selections:
+    """Of the variants that were ever selected."""
+
+    variants: np.ndarray
+    probability: np.ndarray
+    lead: np.ndarray
+    """The most often selected variant of each one's clump."""
+    clump_probability: np.ndarray
+    """That any member is selected."""
+
+
+def tally(
+    results: Sequence[Result], genome: Genome, chromosome: np.ndarray, position: np.ndarray, r2: float, window: int
+) -> Selections:
+    """Collective. `chromosome` and `position` cover the genome."""
+    selected = [result["selected"] for result in results]
+    variants, place, counts = np.unique(np.concatenate(selected), return_inverse=True, return_counts=True)
+    order, lead = np.argsort(-counts, kind="stable"), np.arange(len(variants))
+    if len(variants):
+        rows, ranked = genome.genotypes.gather_rows(variants), variants[order]
+        about = (genome.n_samples, chromosome[ranked], position[ranked], r2, window)
+        lead[order] = order[clump(genome.backend, lambda places: rows[order[places]], *about)]
+    votes = np.unique(lead[place] * len(results) + np.repeat(np.arange(len(results)), list(map(len, selected))))
+    clump_counts = np.bincount(votes // len(results), minlength=len(variants))
+    return Selections(variants, counts / len(results), variants[lead], clump_counts[lead] / len(results))

@@ -1,0 +1,195 @@
+"""All variants, standardised and sharded by whole groups, and the passes over them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gwas_mpi.backend.descent import Screened
+from gwas_mpi.backend.layout import BLOCK, HET, HOM_ALT, MISSING, UNIT, Array, alt_mean, dosage_variance
+from gwas_mpi.backend.operator import GenotypeOperator, VariantPlan
+from gwas_mpi.penalised.penalty import Penalty
+
+_SLAB_BYTES = 2**26
+_MAX_ROWS = 256
+"""Residuals in one pass."""
+
+
+@dataclass(frozen=True)
+class GroupedPlan(VariantPlan):
+    """Variants that lie group by group, in one segment."""
+
+    penalty: Penalty
+
+    @cached_property
+    def block_edges(self) -> np.ndarray:
+        """None cuts a group, so that no group is shared by two ranks."""
+        return np.unique(self.penalty.edges[self.penalty.group_of(np.r_[: len(self) : BLOCK, len(self)])])
+
+
+@dataclass(frozen=True)
+class Best:
+    """The groups with the highest scores, best first."""
+
+    groups: np.ndarray
+    scores: np.ndarray
+
+
+class Genome:
+    """Variants are global places in the plan. Every method that reads genotypes is collective."""
+
+    def __init__(self, genotypes: GenotypeOperator, penalty: Penalty) -> None:
+        """Every variant must vary."""
+        self.genotypes, self.penalty = genotypes, penalty
+        self.backend, self.ranks, self.n_samples = genotypes.backend, genotypes.ranks, genotypes.n_samples
+        counts, self._shard = genotypes.plan.counts, genotypes.shard
+        self.mean, self.scale = alt_mean(counts), dosage_variance(counts) ** -0.5
+        """A standardised variant is (dosage - mean) * scale."""
+        self.n_passes = 0
+        self._first_group, self._stop_group = penalty.group_of(np.array([self._shard.start, self._shard.stop]))
+        self._missing = counts[self._shard, MISSING]
+
+    def __len__(self) -> int:
+        return len(self.mean)
+
+    def values(self, variants: np.ndarray) -> np.ndarray:
+        """[len(variants), 4]: the standardised value of each code."""
+        values = (np.array([2.0, 0.0, 1.0, 0.0]) - self.mean[variants, None]) * self.scale[variants, None]
+        values[:, MISSING] = 0
+        return values
+
+    def fetch(self, variants: np.ndarray) -> Array:
+        """The packed rows of these ascending variants, on the device. Each rank asks for its own."""
+        if self.ranks.size == 1:
+            return self.genotypes.rows(variants)
+        wanted = np.unique(self.ranks.concatenate(variants))
+        return self.backend.to_device(self.genotypes.gather_rows(wanted)[np.searchsorted(wanted, variants)])
+
+    def screen(
+        self,
+        residuals: np.ndarray,
+        n_best: np.ndarray,
+        precise: bool,
+        scale: np.ndarray | None = None,
+        within: range | None = None,
+    ) -> list[Best]:
+        """For each of `residuals` [n, n_samples], the n_best[k] groups with the highest entry lambdas.
+
+        If `precise`, a score is an upper bound that allows for all rounding, and is typically within 1% of the truth.
+        Otherwise it is an estimate, at a third of the cost. `scale` stands in for the variants' own, and `within`
+        names the only groups to look at. The result does not depend on the other residuals, or on the ranks.
+        """
+        found: list[Best] = []
+        for start in range(0, len(residuals), _MAX_ROWS):
+            rows = slice(start, start + _MAX_ROWS)
+            leaders = self._screen(residuals[rows], n_best[rows], precise, scale, within or range(len(self.penalty)))
+            leaders.parts = self.ranks.gather(leaders.prune())
+            row, group, score = leaders.prune()
+            cuts = np.searchsorted(row, np.arange(1, len(leaders.floors)))
+            found += map(Best, np.split(group, cuts), np.split(score.astype(np.float64), cuts))
+        return found
+
+    def _screen(
+        self, residuals: np.ndarray, n_best: np.ndarray, precise: bool, scale: np.ndarray | None, within: range
+    ) -> "_Leaders":
+        backend, leaders, put = self.backend, _Leaders(n_best), self.backend.to_device
+        digits = backend.to_digits(self.genotypes.upload(residuals), 1 + precise)
+        higher = backend.empty((len(residuals), digits.digits.shape[1]), np.int8)
+        higher[:] = digits.digits[int(precise) :: 1 + precise]
+        self.n_passes += 1
+        for groups, own, codes in self._slabs(within, max(1024, backend.screen_cells // len(residuals))):
+            place = slice(own.start + self._shard.start, own.stop + self._shard.start)
+            sums = backend.dot_digits(codes, self.genotypes.tables[own], digits.digits)
+            missed = sums[:0]
+            if precise and self._missing[own].any():
+                missed = backend.dot_digits(codes, self._uncalled[: len(codes)], higher)
+            about, edges, shares = self._screened
+            about = about[own]
+            if scale is not None:
+                about = about.copy()
+                about[:, 1] = put(scale[place])
+            mine = slice(groups.start - self._first_group, groups.stop - self._first_group)
+            variants = Screened(about, edges[mine.start : mine.stop + 1], shares[mine])
+            cells, scores = backend.screen(sums, missed, digits, variants, put(leaders.floors))
+            leaders.add(cells // len(groups), cells % len(groups) + groups.start, scores)
+        return leaders
+
+    def moments(self, rows: np.ndarray, weights: np.ndarray, within: range) -> Iterator[tuple[slice, np.ndarray]]:
+        """Runs of this rank's variants in the groups `within`, each with rows @ X and, last, weights @ X^2.
+
+        X is centred, but not scaled. Not collective.
+        """
+        backend, put = self.backend, self.backend.to_device
+        digits, weighted = (backend.to_digits(self.genotypes.upload(part), 3) for part in (rows, weights[None]))
+        totals = [
+            backend.to_host(part.total)[:, None] * backend.to_host(part.scale)[:, None].astype(float)
+            for part in (digits, weighted)
+        ]
+        for _, own, codes in self._slabs(within, 8192):
+            place = slice(own.start + self._shard.start, own.stop + self._shard.start)
+            tables, mean = np.zeros((len(codes), 4), np.uint8), self.mean[place]
+            tables[:, HOM_ALT], tables[:, HET] = 2, 1
+            first, second, called = (
+                backend.to_host(backend.dot(codes, put(tables**power), part))
+                for part, power in ((digits, 1), (weighted, 2), (weighted, 1))
+            )
+            left_out = [
+                backend.to_host(backend.dot(codes, self._uncalled[: len(codes)], d)) for d in (digits, weighted)
+            ]
+            squares = second - 2 * mean * called + mean**2 * (totals[1] - left_out[1])
+            yield place, np.vstack([first - mean * (totals[0] - left_out[0]), squares])
+
+    def _slabs(self, within: range, size: int) -> Iterator[tuple[range, slice, Array]]:
+        """Runs of this rank's whole groups: the groups, their variants' places in the shard, and their rows."""
+        edges, size = self.penalty.edges, min(size, max(BLOCK, 4 * _SLAB_BYTES // self.n_samples))
+        first, last = max(within.start, self._first_group), min(within.stop, self._stop_group)
+        while first < last:
+            stop = min(last, int(np.searchsorted(edges, np.int32(edges[first] + size))))
+            own = slice(int(edges[first]) - self._shard.start, int(edges[stop]) - self._shard.start)
+            yield range(first, stop), own, self.genotypes.rows(own)
+            first = stop
+
+    @cached_property
+    def _uncalled(self) -> Array:
+        return self.backend.to_device(np.tile(np.arange(4) == MISSING, (len(self._missing), 1)), np.uint8)
+
+    @cached_property
+    def _screened(self) -> Screened:
+        mean, edges = self.mean[self._shard], self.penalty.edges[self._first_group : self._stop_group + 1]
+        gap = mean - self.genotypes.plan.tables[self._shard, MISSING] / UNIT
+        scale = self.scale[self._shard]
+        # Rounding moves each residual by just over half a unit at most, and so a product by that times sum |x|, which
+        # is at most n / scale. The higher slice alone, which corrects for the gap, is off by up to 128 units.
+        slack = 0.51 * self.n_samples / scale + 128 * np.abs(gap) * self._missing
+        shares = Penalty(edges - edges[0], self.penalty.mix, self.penalty.size_exponent).shares
+        return Screened(*map(self.backend.to_device, (np.stack([mean, scale, gap, slack], axis=1), edges, shares)))
+
+
+class _Leaders:
+    """The best groups so far for each residual, and the score that another must reach to join them."""
+
+    def __init__(self, n_best: np.ndarray) -> None:
+        self._n_best, self._n_added, self.floors = n_best, 0, np.zeros(len(n_best), np.float32)
+        self.parts: list[tuple[np.ndarray, ...]] = [(*np.zeros((2, 0), np.int64), self.floors[:0])]
+
+    def add(self, row: np.ndarray, group: np.ndarray, score: np.ndarray) -> None:
+        self.parts.append((row, group, score))
+        self._n_added += len(row)
+        if self._n_added > 2 * self._n_best.sum():
+            self.parts, self._n_added = [self.prune()], 0
+
+    def prune(self) -> tuple[np.ndarray, ...]:
+        """Rows, groups and scores, by row and then best first. Among equals the first group is the best."""
+        row, group, score = map(np.concatenate, zip(*self.parts, strict=True))
+        key = row << 32 | 2**31 - 1 - score.view(np.int32)  # positive floats order as their bits do
+        ordered, starts = np.sort(key), np.arange(len(self.floors) + 1) << 32
+        starts = np.searchsorted(ordered, starts)
+        full = np.diff(starts) >= self._n_best
+        last = ordered[(starts[:-1] + self._n_best - 1)[full]]
+        self.floors[full] = (2**31 - 1 - (last & 2**32 - 1)).astype(np.int32).view(np.float32)
+        kept = np.flatnonzero(score >= self.floors[row])
+        kept = kept[np.lexsort((group[kept], key[kept]))]
+        place = np.arange(len(kept)) - np.searchsorted(row[kept], np.arange(len(self.floors)))[row[kept]]
+        kept = kept[place < self._n_best[row[kept]]]
+        return row[kept], group[kept], score[kept]

@@ -1,0 +1,112 @@
+"""What the solver is asked, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gwas_mpi.backend.layout import Array
+from gwas_mpi.covariates import whitener, with_intercept
+from gwas_mpi.errors import GwasError
+from gwas_mpi.options.penalised import MAX_ACTIVE
+from gwas_mpi.penalised.genome import Genome
+from gwas_mpi.traits import Trait
+
+MAX_GROUP = 2_000
+TOLERANCE = 1e-4
+"""A fit has converged when no KKT condition is off by more than this share of lambda."""
+
+
+class TraitError(GwasError):
+    """A fault that stops one trait, on every rank alike, and lets the others finish."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """Asks for a lasso fit of a trait. Arrays run over the trait's samples."""
+
+    lambdas: Sequence[float] = ()
+    """Descending."""
+    relative: bool = False
+    """Whether `lambdas` are shares of the least lambda at which no variant is active."""
+    max_active: int | None = None
+    """Ends the path at a lambda with this many active variants, or the nearest below. With no `lambdas`, that is the
+    only point."""
+    weights: np.ndarray | None = None
+    """How often each sample counts. Default: once."""
+    values: np.ndarray | None = None
+    """Stands in for the trait's own."""
+    held_out: np.ndarray | None = None
+    """Marks the samples whose mean loss each point reports."""
+
+    def check(self, regression: "Regression") -> None:
+        check_rows(regression, "Fit", weights=self.weights, values=self.values, held_out=self.held_out)
+        lambdas, values, weights = np.array(self.lambdas, float), self.values, self.weights
+        rules = [
+            (len(lambdas) or self.max_active, "give lambdas or max_active"),
+            (np.isfinite(lambdas).all() and (np.diff(lambdas, append=0) < 0).all(), "lambdas must descend, above 0"),
+            (self.max_active is None or 1 <= self.max_active <= MAX_ACTIVE, f"max_active must be 1 to {MAX_ACTIVE:,}"),
+            (weights is None or 0 <= np.min(weights) <= np.max(weights) > 0, "weights must not be negative, or all 0"),
+            (values is None or not regression.trait.binary or np.isin(values, (0, 1)).all(), "values must be 0 or 1"),
+        ]
+        if broken := next((rule for valid, rule in rules if not valid), None):
+            raise GwasError(f"Fit: {broken}")
+
+
+@dataclass(frozen=True)
+class Point:
+    """The solution at one lambda."""
+
+    lambda_: float
+    variants: np.ndarray
+    """The active ones, ascending."""
+    beta: np.ndarray
+    """Per ALT allele."""
+    covariates: np.ndarray
+    """The intercept, and then each covariate's coefficient, which is 0 if it was dropped."""
+    loss: float
+    """The weighted mean."""
+    objective: float
+    held_out_loss: float
+    violation: float
+    """The largest breach of a KKT condition in the genome, as a share of lambda."""
+    converged: bool
+
+
+@dataclass(frozen=True)
+class Path:
+    points: list[Point]
+    lambda_max: float
+    """The least lambda at which no variant is active."""
+    cut_short: str | None
+    """Why the solver could not go as far as it was asked."""
+
+    @property
+    def converged(self) -> bool:
+        return not self.cut_short and all(point.converged for point in self.points)
+
+
+class Regression:
+    """A trait that every sample has, with its covariates and genotypes."""
+
+    def __init__(self, genome: Genome, trait: Trait, covariates: np.ndarray) -> None:
+        """`covariates` is [n_covariates, n_samples], without an intercept."""
+        self.genome, self.trait, covariates = genome, trait, with_intercept(covariates)
+        self.transform = whitener(covariates, np.full(genome.n_samples, 1 / genome.n_samples))[0]
+        self.basis = self.transform @ covariates
+        """Orthogonal rows with a mean square of 1; the first is all ones."""
+
+    @cached_property
+    def basis_on_device(self) -> Array:
+        return self.genome.genotypes.upload(self.basis)
+
+
+def check_rows(regression: Regression, request: str, **rows: np.ndarray | None) -> None:
+    """Kernels trust their inputs, and a user's routine makes these."""
+    n_samples = regression.genome.n_samples
+    for name, row in rows.items():
+        if row is not None and not (
+            isinstance(row, np.ndarray) and row.shape == (n_samples,) and np.isfinite(row).all()
+        ):
+            raise GwasError(f"{request}: {name} must be an array of {n_samples:,} finite numbers, one a sample")
