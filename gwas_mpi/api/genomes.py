@@ -1,5 +1,6 @@
 """The variants of a penalised analysis, for one set of samples: chosen, put in order, and loaded."""
 
+import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from gwas_mpi.penalised.penalty import Penalty
 from gwas_mpi.penalised.problem import MAX_GROUP, TraitError
 from gwas_mpi.session import Session
 
+log = logging.getLogger(__name__)
 _WORKING_BYTES = 2**29
 _BYTES_A_SAMPLE = 2**13
 
@@ -35,6 +37,8 @@ class GenomeSource:
         self._session, self._files, self._options = session, files, options
         kept, counts = filter_variants(files.variants, filters)
         session.count({"variants genotyped": len(files.variants)} | counts)
+        if files.has_dosages:
+            log.info("Each dosage is taken at its nearest hard call")
         self._candidates = np.flatnonzero(kept)
         self._group: np.ndarray | None = None
         if options.groups:

@@ -71,13 +71,13 @@ class Analysis:
     def __init__(
         self, session: Session, source: Genotypes, filters: Filters, candidates: Candidates, relatives: Relatives
     ) -> None:
-        self.session, self.files, self._relatives = session, GenotypeFiles(source.geno), relatives
+        self.session, self.files, self._relatives = session, GenotypeFiles.of(source), relatives
         self.samples, counts = filter_samples(self.files.samples, filters)
         session.count({"samples genotyped": len(self.files.samples)} | counts)
         self._genomes = GenomeSource(session, self.files, filters, candidates)
         self._kinship = read_kinship(relatives.kinship, self.files.samples) if relatives.kinship else None
         self._inputs = [*self.files.paths, *filters.paths, *filter(None, (candidates.groups, relatives.kinship))]
-        self._settings: list[object] = [filters, candidates, relatives, session.seed]
+        self._settings: list[object] = [filters, candidates, relatives, session.seed, *self.files.settings]
         self.failed: dict[str, str] = {}
         """Why a trait has no results, or results that did not converge."""
         verify(session.backend, descent.exercise)

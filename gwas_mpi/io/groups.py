@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gwas_mpi.errors import GwasError, few
+from gwas_mpi.io import chromosomes
 from gwas_mpi.io.text import read_lines
-from gwas_mpi.io.variants import Variants, canonical_chromosome
+from gwas_mpi.io.variants import Variants
 
 log = logging.getLogger(__name__)
 _HEADINGS = {
@@ -95,7 +96,7 @@ def _by_interval(
     for row, (name, start, end) in zip(rows, cells, strict=True):
         if not (start.isdecimal() and end.isdecimal() and int(start) <= int(end) < 2**62):
             raise GwasError(f"--groups: {path}, line {numbers[row]}: {start!r} to {end!r} is not an interval")
-        if (c := place.get(canonical_chromosome(name))) is not None:
+        if (c := place.get(chromosomes.find(name, place) or "")) is not None:
             ends = (int(start) + (".bed" in path.suffixes[-2:]), int(end) + 1)
             inside = order[slice(*edges[c] + np.searchsorted(position[edges[c] : edges[c + 1]], ends))]
             shared[inside] |= (group[inside] >= 0) & (group[inside] != listed[row])
