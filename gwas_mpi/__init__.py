@@ -17,4 +17,6 @@ def __getattr__(name: str) -> Any:
     # The API loads Numba and Arrow, which `--help` should not wait for.
     if name in COMMANDS:
         return getattr(import_module(COMMANDS[name].module), name)
+    if name == "monte_carlo":
+        return import_module("gwas_mpi.api.resampling").monte_carlo
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

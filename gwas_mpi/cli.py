@@ -76,6 +76,14 @@ def _terminate(*_: object) -> None:
     raise GwasError("stopped by SIGTERM")
 
 
+class _NoPandas:
+    """No command uses pandas, but Arrow loads it wherever it is installed, which can take longer than a small job."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def main() -> None:
     gc.set_threshold(100_000)  # importing Numba makes so many objects that collections would cost a small job dearly
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -86,6 +94,7 @@ def main() -> None:
         )
     # Idle OpenMP threads spin for milliseconds by default, which is ruinous on cores shared with other jobs.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    sys.meta_path.insert(0, _NoPandas())
     signal.signal(signal.SIGTERM, _terminate)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="gwas-mpi", standalone_mode=False)

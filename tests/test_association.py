@@ -19,7 +19,9 @@ from gwas_mpi.kinship import Kinship
 from gwas_mpi.traits import Trait
 
 
-def test_each_trait_is_tested_on_its_own_samples(backend):
+@pytest.mark.parametrize("sparse_share", [0, 1])
+def test_each_trait_is_tested_on_its_own_samples(backend, sparse_share):
+    backend.sparse_share = sparse_share
     rng, n = np.random.default_rng(0), 803
     dosages = rng.binomial(
         2, np.concatenate([[0.3, 0.003, 0.997], rng.uniform(0.01, 0.99, 30)])[:, None], (33, n)

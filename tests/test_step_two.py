@@ -61,7 +61,9 @@ def uncertain(rng, n_variants, n_samples):
     return counts / 255
 
 
-def test_dosages_of_hard_calls_give_their_results_in_every_test(backend, tmp_path):
+@pytest.mark.parametrize(("backend", "sparse_share"), [("cpu", 1), ("cpu", 0), ("cuda", 0)], indirect=["backend"])
+def test_dosages_of_hard_calls_give_their_results_in_every_test(backend, sparse_share, tmp_path):
+    backend.sparse_share = sparse_share
     rng, n = np.random.default_rng(0), 2100
     dosages = rng.binomial(2, np.array([0.002, 0.01, 0.3, 0.7, 0.99, 0] * 2)[:, None], (12, n)).astype(float)
     dosages[:6][rng.random((6, n)) < 0.03] = np.nan

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gwas_mpi.assoc.base import Associations, Reading
+from gwas_mpi.assoc.missing import MissingCalls, by_sample
 from gwas_mpi.backend.base import Backend, Digits, slices_for
 from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane, Words, to_words
 from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array, pack, pad_samples
@@ -40,8 +41,12 @@ class SampleSets:
         return self._backend.to_device(pack(self.tallied))
 
     @cached_property
-    def words(self) -> Array:
-        return self._backend.to_device(pad_samples(self.tallied, np.int16))
+    def columns(self) -> "Columns":
+        """`tallied`, for dosages."""
+        ones, words = np.ones(len(self.tallied)), self._backend.to_device(pad_samples(self.tallied, np.int16))
+        columns = Columns(self._backend, self.tallied, np.arange(len(ones)), 1, dosages=True)
+        columns.words = Words(words, ones, columns.total)
+        return columns
 
 
 class Columns:
@@ -57,6 +62,7 @@ class Columns:
     ) -> None:
         """By default, there are as many slices as a test statistic needs."""
         self.set_of_row, n_slices = set_of_row, n_slices or slices_for(rows, _PRECISION)
+        self.by_sample = by_sample(rows if backend.sparse_share else rows[:, :0])
         self.digits: Digits
         self.words: Words
         if dosages:
@@ -130,6 +136,7 @@ class VariantBatch(Batch):
         self.minor_tables = np.where(self.flipped[:, None], top - values, values)
         self.minor_tables[:, MISSING] = 0
         self._has_missing = bool(self.counts[..., MISSING].any())
+        self._sparse = MissingCalls.find(codes, backend.sparse_share) if self._has_missing else None
 
     def _dot(self, tables: np.ndarray, columns: Columns) -> Array:
         return self._backend.to_host(self._backend.dot(self._codes, self._backend.to_device(tables), columns.digits))
@@ -139,7 +146,10 @@ class VariantBatch(Batch):
         if self._has_missing:
             uncalled = np.zeros_like(self.minor_tables)
             uncalled[:, MISSING] = 1
-            product += self._dot(uncalled, columns) * self.minor_mean[columns.set_of_row] ** power
+            missing = (
+                self._sparse.dot(columns.by_sample, len(product)) if self._sparse else self._dot(uncalled, columns)
+            )
+            product += missing * self.minor_mean[columns.set_of_row] ** power
         return product
 
     def on_host(self, index: np.ndarray, s: int) -> tuple[np.ndarray, np.ndarray]:
@@ -152,11 +162,15 @@ class DosageBatch(Batch):
     def __init__(self, backend: Backend, dosages: Dosages, sets: SampleSets) -> None:
         self._backend, self._any_missing, n = backend, dosages.any_missing, len(sets.masks)
         self._host_levels, self._levels = dosages.levels, backend.to_device(dosages.levels)
-        missing, total, squares = self._sums(sets.words, 2)
+        self._sparse = MissingCalls.find(dosages.levels, backend.sparse_share) if dosages.any_missing else None
+        missing, total, squares = self._sums(sets.columns, 2)
         hets = (
-            backend.to_host(backend.dot_words(backend.to_device(dosages.hets), (Plane.LEVEL,), sets.words))[0] / LEVEL
+            backend.to_host(
+                backend.dot_words(backend.to_device(dosages.hets), (Plane.LEVEL,), sets.columns.words.words)
+            )[0]
+            / LEVEL
         )
-        single = self._describe(sets, sets.sizes - missing, total, hets)
+        single = self._describe(sets, sets.sizes - missing.astype(int), total, hets)
         total, squares, hets = total[:n], squares[:n], hets[:n]
         # IMPUTE's measure needs the probabilities; without them MaCH's r2 is the usual one.
         frequency = total / np.maximum(2 * self.called, 1)
@@ -168,24 +182,23 @@ class DosageBatch(Batch):
             twice = dosages.levels + (dosages.hets if coding == "dominant" else -dosages.hets)
             self._host_levels = np.maximum(twice, np.minimum(dosages.levels, 0)) >> 1
             self._levels = backend.to_device(self._host_levels)
-            _, total, squares = (sums[:n] for sums in self._sums(sets.words, 2))
+            _, total, squares = (sums[:n] for sums in self._sums(sets.columns, 2))
         self._code(max(_VALUES[coding]), total, squares)
 
-    def _sums(self, words: Array, power: int) -> list[np.ndarray]:
-        """The products of `words` with the missing indicator, and with each power of the other dosages."""
-        planes = (Plane.LEVEL, Plane.SQUARE_LOW, Plane.SQUARE_HIGH)[: 2 * power - 1]
-        planes += (Plane.MISSING,) * self._any_missing
+    def _sums(self, columns: Columns, power: int) -> list[np.ndarray]:
+        """The products of `columns` with the missing indicator, and with each power of the other dosages."""
+        (words, scale, _), dense = columns.words, self._any_missing and not self._sparse
+        planes = (Plane.LEVEL, Plane.SQUARE_LOW, Plane.SQUARE_HIGH)[: 2 * power - 1] + (Plane.MISSING,) * dense
         sums = self._backend.to_host(self._backend.dot_words(self._levels, planes, words))
-        missing = sums[-1] if self._any_missing else np.zeros_like(sums[0])
-        squares = [(sums[1] + 2.0**SQUARE_BITS * sums[2] - missing) / LEVEL**2] if power == 2 else []
+        sums = (sums if len(words) == len(scale) else sums[:, ::2] + WORD * sums[:, 1::2]) * scale[:, None]
+        missing = sums[-1] if dense else np.zeros(sums.shape[1:])
+        if self._sparse:
+            missing += self._sparse.dot(columns.by_sample, len(scale))
+        squares = [(sums[1] + 2**SQUARE_BITS * sums[2] - missing) / LEVEL**2] if power == 2 else []
         return [missing, (sums[0] + missing) / LEVEL, *squares]
 
     def dot(self, columns: Columns, power: int = 1) -> np.ndarray:
-        words, scale, total = columns.words
-        missing, first, *second = (
-            (sums if len(sums) == len(scale) else sums[::2] + WORD * sums[1::2]) * scale[:, None]
-            for sums in self._sums(words, power)
-        )
+        (missing, first, *second), total = self._sums(columns, power), columns.words.total
         called, mean = total[:, None] - missing, self.minor_mean[columns.set_of_row] ** power
         if power == 1:
             product = np.where(self.flipped, self.top * called - first, first)
@@ -218,7 +231,7 @@ class WeightedAdjustment:
         dosages: bool = False,
     ) -> None:
         """`bases` are orthonormal under `weights`, and each begins with the constant."""
-        self._sizes = [len(basis) for basis in bases]
+        self._sizes, self._set_of = [len(basis) for basis in bases], set_of
         rows = np.concatenate([basis * weight for basis, weight in zip(bases, weights, strict=True)], dtype=np.float32)
         self._covariates = Columns(backend, rows, set_of.repeat(self._sizes), 2, dosages)
         self._weights = Columns(backend, weights, set_of, None, dosages)
@@ -228,4 +241,4 @@ class WeightedAdjustment:
         loadings = np.split(batch.dot(self._covariates), np.cumsum(self._sizes)[:-1])
         squares = batch.dot(self._weights, power=2)
         left = squares - [(rows**2).sum(axis=0) for rows in loadings]
-        return loadings, np.where(left > LEAST_LEFT * squares, left, np.nan)
+        return loadings, np.where((left > LEAST_LEFT * squares) & (batch.squares[self._set_of] > 1e-6), left, np.nan)

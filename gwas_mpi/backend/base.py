@@ -95,6 +95,8 @@ class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
     """Rows of a Gram matrix to compute at a time; a narrow panel skips more of the mirrored half."""
     max_models: int
     """How many models are worth fitting in one pass."""
+    sparse_share = 0.0
+    """Up to this share of genotypes, the host sums missing calls one by one faster than a product does."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -24,6 +24,7 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
     xp = np
     gram_panel = 24
     max_models = 256
+    sparse_share = 0.015
 
     def __init__(self) -> None:
         self._n_threads = numba.get_num_threads()
