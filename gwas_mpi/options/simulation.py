@@ -18,12 +18,13 @@ class Design:
 DESIGNS = {
     "polygenic": Design("gwas_mpi.api.designs.polygenic"),
     "rare-variants": Design("gwas_mpi.api.designs.rare_variants", min_maf=0.001, spectrum=1.5),
+    "locus": Design("gwas_mpi.api.designs.locus"),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class CohortDesign(Options):
-    design: str = option("What causes the traits.", "polygenic", tuple(DESIGNS))
+    design: str = option("What causes the traits.", "polygenic", tuple(DESIGNS), added=True)
     geno: Files = option("Simulate traits on these genotypes, instead of making a cohort.", ())
     samples: int = option("Samples in the cohort.", 5_000)
     variants: int = option("Variants in the cohort.", 11_000)
@@ -67,10 +68,26 @@ class TraitDesign(Options):
     ancestry_variance: float = option("The share of the variance that goes with the population.", 0.05)
     shared_environment: float = option("The share common to full siblings; half siblings share half of it.", 0.2)
     prevalence: Numbers = option("The share of cases, or 0 for a quantitative trait. Traits take A,B in turn.", (0.0,))
-    causal_variants: int = option("rare-variants: causal variants of each trait.", 100)
-    causal_genes: int = option("rare-variants: the genes that hold them.", 10)
-    relative_risk: float = option("rare-variants: of each minor allele. A prevalence of 0 means 0.2 there.", 2.0)
-    gene_size: int = option("rare-variants: the mean number of variants in a gene.", 25)
+    causal_variants: int = option("rare-variants: causal variants of each trait.", 100, added=True)
+    causal_genes: int = option("rare-variants: the genes that hold them.", 10, added=True)
+    relative_risk: float = option(
+        "rare-variants: of each minor allele. A prevalence of 0 means 0.2 there.", 2.0, added=True
+    )
+    gene_size: int = option("rare-variants: the mean number of variants in a gene.", 25, added=True)
+    locus_size: int = option("locus: the most variants in a trait's locus.", 200, added=True)
+    locus_effects: int = option("locus: how many of them are causal.", 5, added=True)
+    inheritance: str = option(
+        "locus: nearly pure dominance, independent effects of the two genotypes, or additive effects.",
+        "dominance",
+        ("dominance", "independent", "additive"),
+        added=True,
+    )
+    link: str = option(
+        "locus: the noise in a binary trait's liability.", "threshold", ("threshold", "logistic"), added=True
+    )
+    cases: int = option(
+        "locus: keep this many cases and as many controls of a binary trait. 0 keeps everyone.", 0, added=True
+    )
 
     def rules(self) -> list[tuple[bool, str]]:
         shares = (self.h2, self.ancestry_variance, self.shared_environment)
@@ -85,6 +102,9 @@ class TraitDesign(Options):
             (1 <= self.causal_genes <= self.causal_variants, "--causal-genes must be from 1 to --causal-variants"),
             (0.01 <= self.relative_risk <= 100, "--relative-risk must be from 0.01 to 100"),
             (self.gene_size >= 1, "--gene-size must be at least 1"),
+            (1 <= self.locus_effects <= self.locus_size, "--locus-effects must be from 1 to --locus-size"),
+            (self.cases >= 0, "--cases must not be negative"),
+            (not self.cases or any(self.prevalence), "--cases needs a --prevalence"),
         ]
 
 

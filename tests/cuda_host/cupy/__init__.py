@@ -98,7 +98,7 @@ def get_default_memory_pool():
 
 class RawModule:
     def __init__(self, code, options):
-        names = re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(\d+\)\s+)?([a-z]\w+)\(', code)
+        names = re.findall(r'extern "C" __global__ void (?:__launch_bounds__\([\d, ]+\)\s+)?([a-z]\w+)\(', code)
         for stem in re.findall(r"(\w+)##", code):
             names += [stem + size for size in re.findall(r"^INSTANCE\((\d+)\)", code, re.MULTILINE)]
         source = HEADER.read_text() + code + "".join(f"EXPORT({name})\n" for name in names)

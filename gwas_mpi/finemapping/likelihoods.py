@@ -1,0 +1,209 @@
+"""A trait at a locus: what the effects so far leave of it, as evidence about one more."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from gwas_mpi.backend.base import slices_for
+from gwas_mpi.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.finemapping.evidence import Evidence, Root, logistic_evidence
+from gwas_mpi.finemapping.features import Features
+from gwas_mpi.logistic import expit, fit_logistic
+from gwas_mpi.traits import Trait
+
+MIN_GENOTYPE_COUNT = 3
+"""A variant may be dominant only if each genotype has this many samples; else one outlier would pass for dominance."""
+_PRECISION = 1e-3
+_LEAST_NOISE = 1e-4
+"""Of the trait's variance."""
+_STRATUM, _FARTHEST = 0.5, 14
+"""In log odds."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A trait's fit without the locus. Arrays run over samples, and are 0 where the trait is missing."""
+
+    binary: bool
+    observed: np.ndarray
+    values: np.ndarray
+    """0 or 1; or the residual of a quantitative trait, with variance 1."""
+    predictor: np.ndarray
+    """Of a binary trait."""
+    weights: np.ndarray
+    basis: np.ndarray
+    """The covariates, orthonormal under `weights`."""
+    variance_ratio: float
+    """How much relatives inflate the variance of a score."""
+    unit: float
+    """Turns an effect on `values` into the trait's units."""
+    n_slices: int
+
+    @property
+    def residual(self) -> np.ndarray:
+        return (self.values - expit(self.predictor)) * self.observed if self.binary else self.values
+
+    @staticmethod
+    def of(
+        trait: Trait,
+        covariates: np.ndarray,
+        prediction: np.ndarray | None = None,
+        variance_ratio: float = 1.0,
+        response: float = 1.0,
+    ) -> "Baseline":
+        """`covariates` have no intercept. The last three are those of a `NullModel`."""
+        observed, weights = trait.observed, trait.observed.astype(float)
+        predictor = np.zeros(len(observed)) if prediction is None else prediction * weights
+        basis = orthonormal_basis(with_intercept(covariates), weights) * weights
+        if trait.binary:
+            values, unit = np.nan_to_num(trait.values), 1.0
+            predictor = fit_logistic(values, predictor, basis, observed)
+            weights = expit(predictor) * expit(-predictor) * observed
+            basis, residual = (
+                orthonormal_basis(with_intercept(covariates), weights) * observed,
+                values - expit(predictor),
+            )
+        else:
+            residual = trait.less(predictor)
+            residual -= (basis @ residual) @ basis
+            spread = np.sqrt(residual @ residual / (observed.sum() - len(basis)))
+            values, unit = residual / spread, spread / response
+        n_slices = max(2, slices_for((residual * observed)[None], _PRECISION))
+        return Baseline(trait.binary, observed, values, predictor, weights, basis, variance_ratio, unit, n_slices)
+
+
+class Likelihood(ABC):
+    """Holds the sum of the effects. An effect's *fit* is its mean in each sample, less the covariates' part."""
+
+    noise: float
+    """The variance of a score, over its information."""
+    precision: float
+    """The relative error in a fit."""
+
+    def __init__(self, features: Features, baseline: Baseline, eligible: np.ndarray) -> None:
+        """Only the variants that `eligible` marks may have an effect."""
+        self.features, self.baseline, self.noise = features, baseline, baseline.variance_ratio
+        counts = features.class_sums(np.zeros((2, 1, 1)), np.array([features.n_samples]))[..., 0]
+        allowed = np.array([eligible, counts.min(axis=0) > MIN_GENOTYPE_COUNT - 0.5])
+        moments = features.moments(baseline.weights) if baseline.binary else features.squares
+        # The features are centred, so without weights the intercept takes nothing more.
+        rows = baseline.basis * baseline.weights if baseline.binary else baseline.basis[1:]
+        loadings = features.dot(rows, 2) if len(rows) else np.zeros((2, 0, len(eligible)))
+        self.root = Root.of(moments, loadings, allowed)
+        self._inverse = self.root.inverse()
+
+    @staticmethod
+    def of(features: Features, baseline: Baseline, eligible: np.ndarray) -> "Likelihood":
+        return (_Logistic if baseline.binary else _Gaussian)(features, baseline, eligible)
+
+    def fit_of(self, effects: np.ndarray) -> np.ndarray:
+        """The fit of `effects` [2, n_variants]."""
+        values, basis = self.features.combine(effects), self.baseline.basis
+        return values - (basis @ (values * self.baseline.weights)) @ basis
+
+    def score_test(self) -> Evidence:
+        """The evidence without any effect, from the likelihood's slope and curvature there."""
+        return self._score_test(self.baseline.residual, 2)
+
+    def _score_test(self, residual: np.ndarray, n_features: int) -> Evidence:
+        scores, factor = self.features.dot(residual[None], self.baseline.n_slices, n_features)[:, 0], self.noise**-0.5
+        return Evidence(self._inverse.transposed_times(scores) * factor, self.root.scaled(factor))
+
+    def correlations(self, variant: int, feature: int) -> np.ndarray:
+        """[2, n_variants]: of one of `score_test`'s z-scores with all of them."""
+        unit = np.zeros((2, len(self.root.first)))
+        unit[feature, variant] = 1
+        row = self.fit_of(self._inverse.times(unit)) * self.baseline.weights
+        return self._inverse.transposed_times(self.features.dot(row[None], 2)[:, 0])
+
+    def log_likelihood_gain(self, explained: np.ndarray) -> np.ndarray:
+        """Of effects that explain this much of those z-scores' sum of squares."""
+        return explained / 2
+
+    def squared_length(self, fit: np.ndarray | float) -> float:
+        """In the units of a squared z-score."""
+        return float((fit * self.baseline.weights * fit).sum()) / self.noise
+
+    @abstractmethod
+    def add(self, fit: np.ndarray | float) -> None:
+        """Adds to the sum of the effects."""
+
+    @abstractmethod
+    def evidence(self, n_features: int) -> Evidence:
+        """About one more effect. Only the first `n_features` of z need be right."""
+
+    @abstractmethod
+    def estimate_noise(self, uncertainty: float) -> None:
+        """`uncertainty` is the effects' posterior variance, summed over the samples."""
+
+
+class _Gaussian(Likelihood):
+    precision = 1e-4
+
+    def __init__(self, features: Features, baseline: Baseline, eligible: np.ndarray) -> None:
+        super().__init__(features, baseline, eligible)
+        self._residual = baseline.values.copy()
+
+    def add(self, fit: np.ndarray | float) -> None:
+        self._residual -= fit
+
+    def evidence(self, n_features: int) -> Evidence:
+        return self._score_test(self._residual, n_features)
+
+    def log_likelihood_gain(self, explained: np.ndarray) -> np.ndarray:
+        total = (self.features.n_samples - len(self.baseline.basis)) / self.baseline.variance_ratio
+        return -total / 2 * np.log(np.maximum(1 - explained / total, _LEAST_NOISE))
+
+    def estimate_noise(self, uncertainty: float) -> None:
+        # The intercept is not counted, as in SuSiE.
+        freedom = self.features.n_samples - len(self.baseline.basis) + 1
+        variance = (self._residual @ self._residual + uncertainty) / freedom
+        self.noise = self.baseline.variance_ratio * max(variance, _LEAST_NOISE)
+
+
+class _Logistic(Likelihood):
+    """The other effects are an offset, under which the covariates are fitted again."""
+
+    precision = 3e-3
+
+    def __init__(self, features: Features, baseline: Baseline, eligible: np.ndarray) -> None:
+        super().__init__(features, baseline, eligible)
+        self._predictor, self._anchor = baseline.predictor.copy(), np.median(baseline.predictor[baseline.observed])
+        variances = features.class_sums(features.dot(baseline.weights[None], 2), baseline.weights.sum())[..., 0]
+        # Covariates, relatives and uncertain calls leave less information than three plain genotypes would have. The
+        # shortfall at the baseline carries scores to those genotypes, and their effects back.
+        plain, adjusted = Root.of_classes(np.maximum(variances, 1e-6)), self.root.scaled(self.noise**-0.5)
+        self._shortfall, self._to_classes = plain.inverse() @ adjusted, adjusted.inverse() @ plain
+
+    def add(self, fit: np.ndarray | float) -> None:
+        self._predictor += fit
+
+    def evidence(self, n_features: int) -> Evidence:
+        baseline, features = self.baseline, self.features
+        self._predictor = fit_logistic(baseline.values, self._predictor, baseline.basis, baseline.observed)
+        residual = (baseline.values - expit(self._predictor)) * baseline.observed
+        scores = features.dot(residual[None], baseline.n_slices)[:, 0] / self.noise
+        odds, strata = _stratify(self._predictor, baseline.observed, self._anchor)
+        counts = features.class_sums(features.dot(strata, 1), strata.sum(axis=1, dtype=float))
+        z, root = logistic_evidence(self._to_classes.transposed_times(scores), counts, odds)
+        return Evidence(z * (np.array([self.root.first, self.root.second]) > 0), root @ self._shortfall)
+
+    def estimate_noise(self, uncertainty: float) -> None:
+        """A binary trait has none to estimate."""
+
+
+def _stratify(predictor: np.ndarray, observed: np.ndarray, anchor: float) -> tuple[np.ndarray, np.ndarray]:
+    """A grid of odds through `anchor`, and each sample's shares [n_strata, n_samples] of the two that keep its mean."""
+    samples = np.flatnonzero(observed)
+    predictor = np.clip(predictor[samples], -_FARTHEST, _FARTHEST)
+    below = np.floor((predictor - anchor) / _STRATUM).astype(int)
+    grid = anchor + _STRATUM * np.arange(below.min(), below.max() + 2)
+    knots, below = expit(grid), below - below.min()
+    upper, shares = (
+        (expit(predictor) - knots[below]) / np.diff(knots)[below],
+        np.zeros((len(grid), len(observed)), np.float32),
+    )
+    shares[below, samples], shares[below + 1, samples] = 1 - upper, upper
+    used = shares.max(axis=1) > 1e-6
+    return np.exp(grid[used]), shares[used]

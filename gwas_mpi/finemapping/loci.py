@@ -1,0 +1,42 @@
+"""Divides variants into loci. A locus is an array of variants of one chromosome, in order of position."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+
+class Genome:
+    """The variants that `kept` marks. One of unknown position (under 1) lies at the one before it in the file."""
+
+    def __init__(self, chromosome: np.ndarray, position: np.ndarray, kept: np.ndarray) -> None:
+        self.chromosome, self.position = chromosome, position.copy()
+        self._runs: dict[int, np.ndarray] = {}
+        order = np.argsort(chromosome, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(chromosome[order])) + 1):
+            known = position[own] > 0
+            last_known = np.maximum.accumulate(np.where(known, np.arange(len(own)), known.argmax()))
+            self.position[own] = np.maximum(position[own][last_known], 0)
+            if len(own := own[kept[own]]):
+                self._runs[int(chromosome[own[0]])] = own[np.argsort(self.position[own], kind="stable")]
+
+    def windows(self, most: int) -> list[np.ndarray]:
+        """Each chromosome in the fewest windows of equal size, since a short last one would hold only tags."""
+        return [locus for locus, _ in self.widened(most, 0)]
+
+    def widened(self, most: int, margin: int) -> Iterator[tuple[np.ndarray, slice]]:
+        """Each of the `windows` with up to `margin` more variants on each side, and where it lies among them."""
+        for own in self._runs.values():
+            for places in np.array_split(np.arange(len(own)), -(-len(own) // most)):
+                start, stop = int(places[0]), int(places[-1]) + 1
+                first = max(0, start - margin)
+                yield own[first : stop + margin], slice(start - first, stop - first)
+
+    def around(self, chromosome: np.ndarray, position: np.ndarray, flank: int) -> Iterator[np.ndarray]:
+        """The variants within `flank` of some hits. Stretches that overlap make one locus."""
+        for number, own in self._runs.items():
+            if len(hits := np.sort(position[chromosome == number])):
+                along = self.position[own]
+                for group in np.split(hits, np.flatnonzero(np.diff(hits) > 2 * flank) + 1):
+                    start, stop = np.searchsorted(along, [group[0] - flank, group[-1] + flank + 1])
+                    if stop > start:
+                        yield own[start:stop]

@@ -1,0 +1,132 @@
+"""What is reported of a locus: inclusion probabilities, effects and credible sets."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from gwas_mpi.finemapping.features import Features
+from gwas_mpi.finemapping.ibss import Ensemble, Fitted
+from gwas_mpi.finemapping.likelihoods import Likelihood
+
+_PANEL = 64
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Every field is an array, over variants unless noted. Effects are of ALT, in the trait's units or log odds."""
+
+    pip: np.ndarray
+    additive_effect: np.ndarray
+    """Half the difference between the homozygotes, given that the variant is causal; NaN where the PIP is 0."""
+    dominance_effect: np.ndarray
+    """How far the heterozygote lies above their midpoint, given the same."""
+    z: np.ndarray
+    """[2, n_variants]: the marginal additive z-score, and that of dominance given it; NaN where there is none."""
+    r2: np.ndarray
+    """With the top variant: the lead of the first set, or without a set the one of largest additive |z|."""
+    frequency: np.ndarray
+    n_called: np.ndarray
+    alpha: np.ndarray
+    """[n_sets, n_variants]: the probability that a set's effect is each variant's. The strongest effect is first."""
+    members: np.ndarray
+    """bool [n_sets, n_variants]"""
+    purity: np.ndarray
+    """[n_sets]: the smallest absolute correlation between two members."""
+    log_bayes_factor: np.ndarray
+    """[n_sets]: of the effect, given the others. A network's is a lower bound."""
+    n_sweeps: np.ndarray
+    converged: np.ndarray
+
+    @property
+    def heterozygote_effect(self) -> np.ndarray:
+        return self.additive_effect + self.dominance_effect
+
+    @property
+    def homozygote_effect(self) -> np.ndarray:
+        return 2 * self.additive_effect
+
+    @property
+    def neg_log_10_p_value(self) -> np.ndarray:
+        """Of the marginal additive test."""
+        # Not through SciPy, whose import takes longer than most loci. Where erfc would underflow, its series is exact.
+        x = np.abs(self.z[0]) / np.sqrt(2)
+        near, far = np.fmin(x, 25), np.maximum(x, 25)
+        series = far**2 + np.log(far * np.sqrt(np.pi)) + 0.5 / far**2
+        return np.where(x < 25, np.abs(np.log(np.vectorize(math.erfc, [float])(near))), series) / np.log(10)
+
+    @property
+    def neg_log_10_p_genotypic(self) -> np.ndarray:
+        """Of the marginal test of both effects; or of the additive one, where the variant cannot be dominant."""
+        return np.where(np.isnan(self.z[1]), self.neg_log_10_p_value, (self.z**2).sum(axis=0) / (2 * np.log(10)))
+
+    @property
+    def sets(self) -> list[np.ndarray]:
+        """Each credible set's variants, the most probable first."""
+        return [_ranked(alpha)[: members.sum()] for alpha, members in zip(self.alpha, self.members, strict=True)]
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @staticmethod
+    def from_arrays(arrays: Mapping[str, np.ndarray]) -> "Posterior":
+        return Posterior(**{field.name: arrays[field.name] for field in fields(Posterior)})
+
+
+def summarise(likelihood: Likelihood, ensemble: Ensemble, core: slice, coverage: float, min_purity: float) -> Posterior:
+    """Only the sets whose most probable variant is in `core` are kept."""
+    features, root, effects = likelihood.features, likelihood.root, ensemble.effects
+    n_variants = len(root.first)
+    pip, beta = np.zeros(n_variants), np.zeros((2, n_variants))
+    for effect in effects:
+        pip += effect.alpha * (1 - pip)
+        beta += effect.alpha * effect.beta
+    beta *= likelihood.baseline.unit / np.where(pip > 1e-290, pip, np.nan)
+    own = range(n_variants)[core]
+    sets = _credible_sets(features, [e for e in effects if int(e.alpha.argmax()) in own], coverage, min_purity)
+    top = sets[0][0].alpha.argmax() if sets else own[np.abs(ensemble.marginal[0, core]).argmax()]
+    return Posterior(
+        pip=np.minimum(pip, 1),
+        additive_effect=beta[0],
+        dominance_effect=beta[1],
+        z=np.where(np.array([root.first, root.second]) > 0, ensemble.marginal, np.nan),
+        r2=features.correlations(np.array([top]), np.arange(n_variants))[0] ** 2,
+        frequency=np.where(features.n_called > 0, features.frequency, np.nan),
+        n_called=features.n_called,
+        alpha=np.array([effect.alpha for effect, _, _ in sets]).reshape(-1, n_variants),
+        members=np.array([members for _, members, _ in sets], bool).reshape(-1, n_variants),
+        purity=np.array([purity for _, _, purity in sets]),
+        log_bayes_factor=np.array([effect.gain for effect, _, _ in sets]),
+        n_sweeps=np.array(ensemble.n_sweeps),
+        converged=np.array(ensemble.converged),
+    )
+
+
+def _ranked(alpha: np.ndarray) -> np.ndarray:
+    return np.argsort(-alpha, kind="stable")
+
+
+def _credible_sets(
+    features: Features, effects: Sequence[Fitted], coverage: float, min_purity: float
+) -> list[tuple[Fitted, np.ndarray, float]]:
+    """The distinct sets that are pure enough, each with its effect and its purity."""
+    sets: dict[bytes, tuple[Fitted, np.ndarray, float]] = {}
+    for effect in sorted(effects, key=lambda effect: -effect.gain):
+        ranked = np.sort(effect.alpha)[::-1]
+        last = ranked[min(np.searchsorted(np.cumsum(ranked), coverage), (ranked > 0).sum() - 1)]
+        # Nothing tells equal variants apart, so a set has all of them or none.
+        members = effect.alpha >= last * 0.999
+        if members.tobytes() not in sets:
+            purity = _purity(features, _ranked(effect.alpha)[: members.sum()], min_purity)
+            sets[members.tobytes()] = (effect, members, purity)
+    return [found for found in sets.values() if found[2] >= min_purity]
+
+
+def _purity(features: Features, index: np.ndarray, least: float) -> float:
+    """Over all pairs, but it stops once under `least`, which the first variant usually shows of a diffuse set."""
+    purity, start = 1.0, 0
+    while start < len(index) - 1 and purity >= least:
+        stop = start + (_PANEL if start else 1)
+        purity, start = min(purity, np.abs(features.correlations(index[start:stop], index[start:])).min()), stop
+    return float(purity)
