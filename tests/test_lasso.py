@@ -12,6 +12,7 @@ from gwas_mpi.backend.layout import pack
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.groups import read_groups
+from gwas_mpi.montecarlo import validation
 from gwas_mpi.parallel import Ranks
 from gwas_mpi.penalised import newton, tracer
 from gwas_mpi.penalised.genome import Genome, GroupedPlan
@@ -94,13 +95,15 @@ def test_one_small_lambda_and_its_weights_in_score(study, tmp_path):
         gwas_mpi.score(pgs=whole.tables["Q"], **about, overwrite=True)
 
 
-def test_cross_validation_stops_past_the_least_error(study, tmp_path):
+def test_cross_validation_stops_past_the_least_error(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "_FIRST_STRETCH", 20)
     paths = [
         read_table(gwas_mpi.lasso(**study.inputs, traits="Q", cv=5, cv_rule=rule, out=tmp_path / rule).paths["Q"])
         for rule in ("min", "1se")
     ]
     (best, sparse), error = (int(path["chosen"].argmax()) for path in paths), paths[0]["cv_error"]
     assert 0 < sparse < best == error.argmin() < len(error) - 3
+    np.testing.assert_allclose(np.diff(np.log(paths[0]["lambda"])), np.log(0.01) / 99, rtol=1e-4)
     assert error[sparse] <= error[best] + paths[0]["cv_standard_error"][best] < error[sparse - 1]
     assert error[0] == pytest.approx(paths[0]["loss"][0], rel=0.02)
     assert paths[0]["loss"][best] < error[best] < 0.75 * error[0]

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.montecarlo.driver import Replicate, Subject, run_replicates
-from gwas_mpi.penalised.problem import Fit, Path
+from gwas_mpi.montecarlo.driver import Replicate, Result, Subject, run_replicates
+from gwas_mpi.penalised.problem import Fit, Path, Point
 from gwas_mpi.penalised.solver import solve
 from gwas_mpi.progress import Progress
 
-STAGES = (200, 800, 3000)
-"""Unless told how far to go, a path is taken to each of these numbers of active variants until its error turns up."""
+_FIRST_STRETCH, MOST_ACTIVE = 200, 3000
 _PAST_THE_BEST = 3
 
 
@@ -33,23 +32,52 @@ class Validation:
 
 
 def cross_validate(subject: Subject, fit: Fit, n_folds: int, progress: Progress) -> tuple[Path, Validation]:
-    """Collective: the path that `fit` asks for, and its errors."""
-    for max_active in STAGES if fit.relative and not fit.max_active else [fit.max_active]:
-        path = solve(subject.regression, [replace(fit, max_active=max_active)])[0]
-        if not path.points:
-            return path, Validation(*np.zeros((3, 0)))
-        routine = partial(_fold, lambdas=[point.lambda_ for point in path.points], n_folds=n_folds)
-        results = run_replicates(subject, routine, n_folds, progress)
-        losses, converged, sizes = (np.array([result[key] for result in results]) for key in ("loss", "converged", "n"))
-        error = np.average(losses, axis=0, weights=sizes)
-        variance = np.average((losses - error) ** 2, axis=0, weights=sizes) / (n_folds - 1)
-        validation = Validation(error, np.sqrt(variance), converged.min(axis=0))
-        if (
-            validation.best() + _PAST_THE_BEST < len(error)
-            or path.points[-1].lambda_ <= fit.lambdas[-1] * path.lambda_max * 1.0001
-        ):
-            break
-    return path, validation
+    """Collective: the path that `fit` asks for, and its errors.
+
+    A relative path with no `max_active` is followed a stretch at a time, until its error has turned up.
+    """
+    open_ended, regression = fit.relative and not fit.max_active, subject.regression
+    stretch = replace(fit, max_active=_FIRST_STRETCH) if open_ended else fit
+    points: list[Point] = []
+    folds: list[list[Result]] = []
+    path = solve(regression, [stretch])[0]
+    grid = np.array(fit.lambdas) * path.lambda_max
+    while True:
+        new = path.points
+        if open_ended:  # the point at which `max_active` stopped it is off the grid
+            new = [point for point in new if np.isclose(point.lambda_, grid[len(points) :], 1e-9, 0).any()]
+        if new:
+            routine = partial(_fold, lambdas=[point.lambda_ for point in new], n_folds=n_folds)
+            folds.append(run_replicates(subject, routine, n_folds, progress))
+        points, validation = points + new, _summarise(folds)
+        ahead = grid[len(points) :][: _steps_ahead(validation)].tolist()
+        was_stopped = len(new) < len(stretch.lambdas)
+        if not open_ended or path.cut_short or not ahead or (was_stopped and stretch.max_active == MOST_ACTIVE):
+            return replace(path, points=points), validation
+        stretch = Fit(lambdas=ahead, max_active=min((stretch.max_active or 0) * (1 + was_stopped), MOST_ACTIVE))
+        path = solve(regression, [stretch])[0]
+
+
+def _summarise(stretches: list[list[Result]]) -> Validation:
+    if not stretches:
+        return Validation(*np.zeros((3, 0)))
+    losses, converged = (
+        np.hstack([[fold[key] for fold in folds] for folds in stretches]) for key in ("loss", "converged")
+    )
+    sizes = [fold["n"] for fold in stretches[0]]
+    error = np.average(losses, axis=0, weights=sizes)
+    variance = np.average((losses - error) ** 2, axis=0, weights=sizes) / (len(sizes) - 1)
+    return Validation(error, np.sqrt(variance), converged.min(axis=0))
+
+
+def _steps_ahead(validation: Validation) -> int | None:
+    """How many more lambdas should take the path past its least error, if that is in sight."""
+    error = validation.error
+    if validation.best() + _PAST_THE_BEST < len(error) or np.isnan(error).any():
+        return 0
+    if len(error) < 3 or (bend := error[-1] - 2 * error[-2] + error[-3]) <= 0:
+        return None
+    return _PAST_THE_BEST + int(np.clip((error[-2] - error[-1]) / bend + 0.5, 0, 1e6))
 
 
 def _fold(replicate: Replicate, lambdas: list[float], n_folds: int) -> Generator[Fit, Any, dict[str, Any]]:

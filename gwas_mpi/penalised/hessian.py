@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, MISSING, Array, pad_samples
+from gwas_mpi.backend.layout import HOM_ALT, HOM_REF, MISSING, Array, pad_samples
 from gwas_mpi.penalised.problem import Regression
 
 _ALLELE, _LEVELS = 2, 31
 """The table entry of one allele, and the highest weight. Two alleles at that weight fit in a signed byte."""
 _HEAVIEST = 6
 """Weights are cut off at this many times their mean, so that the levels can tell the usual ones apart."""
-_PANEL = 128
+_ONES = np.ones((1, 4), np.uint8)
+_TILE = 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Profile:
 def approximate_hessian(
     regression: Regression, variants: np.ndarray, codes: Array, curvature: np.ndarray, out: Array
 ) -> Profile:
-    """Writes the Hessian of `variants` to float32 `out` [n, n]. `codes` has their rows, and then any one more."""
+    """Writes the Hessian of `variants` to float32 `out` [n, n]. `codes` has their rows."""
     genome, basis, n = regression.genome, regression.basis, len(variants)
     backend, put, get = genome.backend, genome.backend.to_device, genome.backend.to_host
     inverse = _inverse(basis, curvature) * curvature.sum()
@@ -40,29 +41,38 @@ def approximate_hessian(
     levels = np.clip(np.rint(curvature / unit), curvature > 0, _LEVELS)
     total = levels.sum()
 
-    # Counting the minor allele keeps the means small, and a constant last variant gives them exactly.
+    # Counting the minor allele keeps the means small, and with them what cancels in centring.
     flipped = genome.mean[variants] > 1
     mean = _ALLELE * np.where(flipped, 2 - genome.mean[variants], genome.mean[variants])
     scale = np.where(flipped, -1, 1) * genome.scale[variants] / _ALLELE
-    tables = np.ones((n + 1, 4), np.uint8)
-    tables[:n, HOM_ALT], tables[:n, HOM_REF] = 2 * _ALLELE * ~flipped, 2 * _ALLELE * flipped
-    tables[:n, HET], tables[:n, MISSING] = _ALLELE, np.rint(mean)
+    tables = np.full((n, 4), _ALLELE, np.uint8)
+    tables[:, HOM_ALT], tables[:, HOM_REF] = 2 * _ALLELE * ~flipped, 2 * _ALLELE * flipped
+    tables[:, MISSING] = np.rint(mean)
     tables, weights = put(tables), pad_samples(levels[None])
-    gram = backend.gram(codes, tables, put(weights[0], np.uint8))
-    centre = get(gram[n, :n]) / total
-    squares = (get(gram.diagonal())[:n] + total * mean * (mean - 2 * centre)) * scale**2 * unit
+    mask = put(weights[0], np.uint8)
+    centre = get(backend.dot_digits(codes, tables, backend.expand(codes[:1], put(_ONES), mask)))[0] / total
 
     digits = backend.quantize(regression.basis_on_device, 2, put(weights), put(np.zeros(len(basis), np.int32)))
-    loadings = get(backend.dot(codes[:n], tables[:n], digits, put(centre)))
+    loadings = get(backend.dot(codes, tables, digits, put(centre)))
     loadings[0] = 0
     rounded = np.abs(levels * unit - curvature).max() > 1e-9 * unit
     slopes = (_inverse(basis, levels) if rounded else inverse / total) @ loadings
     left, right = put(np.vstack([centre, loadings]).T), put(np.vstack([total * centre, slopes]))
-    row_scale, column_scale = put(unit * scale[:, None]), put(scale)
-    step = max(_PANEL, backend.screen_cells // n)
+    row_scale, column_scale, diagonal = put(unit * scale[:, None]), put(scale), backend.empty((n,), np.float64)
+    step = backend.gram_panel * min(2 + n // 1000, 4)
     for start in range(0, n, step):
-        rows = slice(start, min(start + step, n))
-        out[rows] = (gram[rows, :n] - left[rows] @ right) * row_scale[rows] * column_scale
+        rows, earlier = slice(start, start + step), slice(0, start + step)
+        gram = backend.dot_digits(codes[earlier], tables[earlier], backend.expand(codes[rows], tables[rows], mask))
+        diagonal[rows] = gram[:, rows].diagonal()
+        panel = left[rows] @ right[:, earlier]
+        panel -= gram
+        panel *= -row_scale[rows]
+        panel *= column_scale[earlier]
+        out[rows, earlier] = panel
+        for low in range(0, start, _TILE * step):  # in tiles, which a cache can hold
+            columns = slice(low, min(low + _TILE * step, start))
+            out[columns, rows] = panel[:, columns].T
+    squares = (get(diagonal) + total * mean * (mean - 2 * centre)) * scale**2 * unit
     slopes[0] += centre - mean
     return Profile(slopes * scale, inverse, squares)
 

@@ -19,6 +19,8 @@ class Newton:
     def __init__(self, slot: Slot, binary: bool) -> None:
         self.slot, self._binary = slot, binary
         self.lambda_, self.violation, self.converged = 0.0, 0.0, False
+        self._contraction = 0.01
+        """Of the violation in a step. The quadratic is not worth solving much better than it fits."""
 
     @property
     def n_active(self) -> int:
@@ -35,10 +37,12 @@ class Newton:
             if self.violation <= tolerance:
                 break
             self._expand()
-            slot.settings[:] = lambda_, max(0.1 * tolerance, 0.003 * self.violation)
+            slot.settings[:] = lambda_, max(0.2 * tolerance, 0.3 * self._contraction * self.violation)
             yield "descend"
             yield from self._step(lambda_)
             before, self.violation, age = self.violation, self._violation(lambda_), age + 1
+            if self.violation > tolerance:
+                self._contraction = min(max(self.violation / before, 0.01), 0.1)
             if self._binary and age > 2 and self.violation > max(0.5 * before, tolerance):
                 self._profile, age = slot.workspace.refresh_hessian(slot), 0
         self.converged = self.violation <= tolerance
@@ -51,7 +55,7 @@ class Newton:
             yield from self._step(guess)
             if self.n_active != n_active or not self._binary or self._violation(guess) < 0.003 * guess:
                 yield from self.solve(guess)
-                if self.n_active == n_active or (self.n_active == expected and not self._binary):
+                if self.n_active == n_active or (self.n_active == expected < n_active and not self._binary):
                     return
         yield from self.solve(guess)
         ratio = _FINEST

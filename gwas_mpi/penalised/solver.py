@@ -28,10 +28,12 @@ def solve(regression: Regression, fits: Sequence[Fit]) -> list[Path]:
         for wave in waves + [[]] * (n_waves - len(waves)):
             outcomes = np.array([tracer.outcomes for tracer in wave]).reshape(-1, n_samples)
             weights = np.array([tracer.weights for tracer in wave]).reshape(-1, n_samples)
-            workspace = Workspace(regression, [tracer.groups for tracer in wave], outcomes, weights)
+            workspace = Workspace(regression, [tracer.frontier.groups for tracer in wave], outcomes, weights)
             workspace.run([tracer.advance(slot) for tracer, slot in zip(wave, workspace.slots, strict=True)])
             workspace.slots.clear()  # they refer back to it, and it is too large to wait for the collector
-        asked = ranks.gather([(trial.residual, tracer.n_best) for tracer in running for trial in tracer.trials])
+        asked = ranks.gather(
+            [(trial.residual, tracer.frontier.n_best) for tracer in running for trial in tracer.trials]
+        )
         residuals, n_best = map(np.array, zip(*(row for part in asked for row in part), strict=True))
         # The first pass has no solution to check.
         found = iter(genome.screen(residuals, n_best, precise=not first)[sum(map(len, asked[: ranks.rank])) :])
@@ -47,7 +49,8 @@ def _waves(tracers: Sequence[Tracer], n_samples: int) -> list[list[Tracer]]:
     waves: list[list[Tracer]] = []
     taken = _WORKSPACE_BYTES
     for tracer in tracers:
-        needed = tracer.size * (4 * tracer.size + n_samples // 4) + 20 * n_samples
+        size = tracer.frontier.size
+        needed = size * (4 * size + n_samples // 4) + 20 * n_samples
         if taken + needed > _WORKSPACE_BYTES:
             waves.append([])
             taken = 0

@@ -94,8 +94,7 @@ class Workspace:
     def refresh_hessian(self, slot: Slot) -> Profile:
         """At the model's last evaluation."""
         m, n = slot.model, len(slot.variants)
-        rows = self._backend.xp.zeros(n + 1, np.int32)
-        rows[:n] = self._sets.row[self._edges[m] : self._edges[m + 1]]
+        rows = self._sets.row[self._edges[m] : self._edges[m + 1]]
         out = self._quadratics.hessians[self._offsets[m] : self._offsets[m + 1]].reshape(n, n)
         curvature = slot.row("curvatures").astype(np.float64)
         return approximate_hessian(self.regression, slot.variants, self._sets.codes[rows], curvature, out)

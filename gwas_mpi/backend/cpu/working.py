@@ -7,11 +7,11 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from gwas_mpi.backend.cpu.isa import I32, broadcast, shuffle, splat
+from gwas_mpi.backend.cpu.isa import I32, ISA, broadcast, call, shuffle, splat
 from gwas_mpi.backend.cpu.lanes import N_LANES, Lanes, absolute, exp, fill, fma, load, maximum, store
 from gwas_mpi.jit import kernel, parallel_kernel
 
-SPAN = 2048
+SPAN = 4096
 """Samples whose floats stay in the first-level cache, and are summed in single precision."""
 _WORDS = SPAN // N_LANES
 _Table = numba.types.UniTuple(numba.float32, 4)
@@ -23,6 +23,13 @@ def _decode(_: Any, word: Any, table: Any) -> Any:
 
     def lower(context: Any, b: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         words, entries = broadcast(b, values[0], N_LANES), [b.extract_value(values[1], code) for code in range(4)]
+        if ISA.width == 64:  # one instruction looks up the two low bits of each lane
+            table = ir.VectorType(ir.FloatType(), 4)(ir.Undefined)
+            for code, entry in enumerate(entries):
+                table = b.insert_element(table, entry, I32(code))
+            table = shuffle(b, table, table, [i % 4 for i in range(N_LANES)])
+            codes = b.lshr(words, words.type([2 * i for i in range(N_LANES)]))
+            return call(b, "llvm.x86.avx512.vpermilvar.ps.512", table.type, table, codes)
         low, high = (
             b.icmp_unsigned("!=", b.and_(words, words.type([1 << 2 * i + bit for i in range(N_LANES)])), words.type(0))
             for bit in (0, 1)
@@ -58,6 +65,13 @@ def _table(values: np.ndarray, j: int) -> tuple:
 
 
 @kernel
+def _next_active(effects: np.ndarray, j: int, stop: int) -> int:
+    while j < stop and effects[j] == 0:
+        j += 1
+    return j
+
+
+@kernel
 def _predict_span(sets: tuple, model: int, terms: tuple, responses: tuple, binary: bool, span: int) -> tuple:
     (words, row, values, edges), (effects, covariates, coefficients) = sets, terms
     outcomes, weights, predictors, residuals, curvatures = responses
@@ -65,11 +79,21 @@ def _predict_span(sets: tuple, model: int, terms: tuple, responses: tuple, binar
     n_words, start = min(_WORDS, words.shape[1] - first), model * words.shape[1] + first
     for i in range(n_words):
         store(predictors, start + i, fill(0))
-    for j in range(edges[model], edges[model + 1]):
-        if effects[j] != 0:
-            codes, table, effect = words[row[j], first:], _table(values, j), effects[j]
-            for i in range(n_words):
-                store(predictors, start + i, fma(_decode(codes[i], table), effect, load(predictors, start + i)))
+    # Three active variants share each load and store. At the end, one may stand in for others with no effect.
+    j, stop = _next_active(effects, np.int64(edges[model]), edges[model + 1]), edges[model + 1]
+    while j < stop:
+        k = _next_active(effects, j + 1, stop)
+        m = _next_active(effects, k + 1, stop)
+        after, zero = _next_active(effects, m + 1, stop), np.float32(0)
+        effect_j, effect_k, effect_m = effects[j], effects[k] if k < stop else zero, effects[m] if m < stop else zero
+        k, m = k if k < stop else j, m if m < stop else j
+        codes_j, codes_k, codes_m = words[row[j], first:], words[row[k], first:], words[row[m], first:]
+        table_j, table_k, table_m = _table(values, j), _table(values, k), _table(values, m)
+        for i in range(n_words):
+            total = fma(_decode(codes_j[i], table_j), effect_j, load(predictors, start + i))
+            total = fma(_decode(codes_k[i], table_k), effect_k, total)
+            store(predictors, start + i, fma(_decode(codes_m[i], table_m), effect_m, total))
+        j = after
     for c in range(len(covariates)):
         at, coefficient = c * words.shape[1] + first, coefficients[model, c]
         for i in range(n_words):
