@@ -124,7 +124,7 @@ class FinemapStep:
         if largest and self._bytes(largest) > free:
             raise GwasError(
                 f"the locus {largest.region} has {len(largest.variants):,} variants and needs "
-                f"{self._bytes(largest) / 2**20:,.0f} MB, but a rank has {free / 2**20:,.0f} MB; choose smaller loci"
+                f"{self._bytes(largest) / 2**20:,.1f} MB, but a rank has {free / 2**20:,.1f} MB; choose smaller loci"
             )
 
     def own_jobs(self) -> list[Job]:

@@ -39,7 +39,7 @@ def list_jobs(
     """In the genome's order, so that traits with the same locus are together. `kept` has applied any `--region`."""
     names, chromosome = variants.chromosomes
     genome = Genome(chromosome, variants.position.to_numpy(), kept)
-    size, jobs = options.windows or len(variants), []
+    size, jobs = options.windows or len(variants), list[tuple[tuple[int, ...], Job]]()
     loci = list(genome.widened(size, round(options.margin * size)))
     for trait in traits:
         if options.hits:

@@ -12,7 +12,7 @@ from gwas_mpi.finemapping.effects import Effect, normalised
 from gwas_mpi.finemapping.evidence import Evidence
 from gwas_mpi.streams import stream
 
-_STEPS, _PAIRS, _RATE = 200, 1, 0.1
+_STEPS, _PAIRS, _RATE = 400, 1, 0.1
 _LAST_RATE = 0.05
 """Over the largest z-score, which sets how finely the weights must settle."""
 _FINAL_PAIRS = 32

@@ -9,6 +9,7 @@ import numpy as np
 from gwas_mpi.finemapping.features import Features
 from gwas_mpi.finemapping.ibss import Ensemble, Fitted
 from gwas_mpi.finemapping.likelihoods import Likelihood
+from gwas_mpi.options.finemapping import Finemapping
 
 _PANEL = 64
 
@@ -74,7 +75,7 @@ class Posterior:
         return Posterior(**{field.name: arrays[field.name] for field in fields(Posterior)})
 
 
-def summarise(likelihood: Likelihood, ensemble: Ensemble, core: slice, coverage: float, min_purity: float) -> Posterior:
+def summarise(likelihood: Likelihood, ensemble: Ensemble, core: slice, options: Finemapping) -> Posterior:
     """Only the sets whose most probable variant is in `core` are kept."""
     features, root, effects = likelihood.features, likelihood.root, ensemble.effects
     n_variants = len(root.first)
@@ -84,7 +85,7 @@ def summarise(likelihood: Likelihood, ensemble: Ensemble, core: slice, coverage:
         beta += effect.alpha * effect.beta
     beta *= likelihood.baseline.unit / np.where(pip > 1e-290, pip, np.nan)
     own = range(n_variants)[core]
-    sets = _credible_sets(features, [e for e in effects if int(e.alpha.argmax()) in own], coverage, min_purity)
+    sets = _credible_sets(features, [e for e in effects if int(e.alpha.argmax()) in own], options)
     top = sets[0][0].alpha.argmax() if sets else own[np.abs(ensemble.marginal[0, core]).argmax()]
     return Posterior(
         pip=np.minimum(pip, 1),
@@ -108,19 +109,21 @@ def _ranked(alpha: np.ndarray) -> np.ndarray:
 
 
 def _credible_sets(
-    features: Features, effects: Sequence[Fitted], coverage: float, min_purity: float
+    features: Features, effects: Sequence[Fitted], options: Finemapping
 ) -> list[tuple[Fitted, np.ndarray, float]]:
     """The distinct sets that are pure enough, each with its effect and its purity."""
     sets: dict[bytes, tuple[Fitted, np.ndarray, float]] = {}
     for effect in sorted(effects, key=lambda effect: -effect.gain):
-        ranked = np.sort(effect.alpha)[::-1]
-        last = ranked[min(np.searchsorted(np.cumsum(ranked), coverage), (ranked > 0).sum() - 1)]
-        # Nothing tells equal variants apart, so a set has all of them or none.
-        members = effect.alpha >= last * 0.999
+        order = _ranked(effect.alpha)
+        ranked = effect.alpha[order]
+        size = min(np.searchsorted(np.cumsum(ranked), options.coverage) + 1, (ranked > 0).sum())
+        if options.method != "susie":  # susieR cuts between equal variants, though nothing tells them apart
+            size = (ranked >= 0.999 * ranked[size - 1]).sum()
+        members = np.zeros(len(order), bool)
+        members[order[:size]] = True
         if members.tobytes() not in sets:
-            purity = _purity(features, _ranked(effect.alpha)[: members.sum()], min_purity)
-            sets[members.tobytes()] = (effect, members, purity)
-    return [found for found in sets.values() if found[2] >= min_purity]
+            sets[members.tobytes()] = (effect, members, _purity(features, order[:size], options.min_purity))
+    return [found for found in sets.values() if found[2] >= options.min_purity]
 
 
 def _purity(features: Features, index: np.ndarray, least: float) -> float:

@@ -38,7 +38,7 @@ class Solver:
         options, likelihoods = self._options, [self._likelihood(problem) for problem in problems]
         ensembles = fit_ensembles(likelihoods, self._model, int(options.max_effects))
         return [
-            summarise(likelihood, ensemble, problem.core, options.coverage, options.min_purity)
+            summarise(likelihood, ensemble, problem.core, options)
             for problem, likelihood, ensemble in zip(problems, likelihoods, ensembles, strict=True)
         ]
 

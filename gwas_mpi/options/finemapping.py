@@ -34,7 +34,7 @@ class Regions(Options):
     )
     region: str | None = option("Fine-map CHR:START-END, ends included.", None)
     windows: int | None = option("Fine-map the whole genome, in windows of at most this many variants.", None)
-    margin: float = option("A window is fitted with this share of its size on each side, against false sets.", 0.25)
+    margin: float = option("A window is fitted with this share of its size on each side, against false sets.", 0.5)
     hit_p: float = option("A hit has a p-value below this.", 5e-8)
     flank: int = option("A locus reaches this many base pairs beyond its hits. Loci that overlap are merged.", 500_000)
     min_mac: int = option("A variant whose minor allele count, in the trait's samples, is below this has no effect.", 0)
