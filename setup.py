@@ -8,6 +8,6 @@ setup(
     package_data={
         "gwas_mpi": ["py.typed", "reporting/assets/*"],
         "gwas_mpi.kernels": ["*.cu", "*.cuh"],
-        "gwas_mpi.jobs": ["*.sbatch"],
+        "gwas_mpi.jobs": ["*.sbatch", "*.sh"],
     },
 )

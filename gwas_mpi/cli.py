@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import gwas_mpi
+from gwas_mpi.checkpoints import on_sigterm
 from gwas_mpi.errors import GwasError
 from gwas_mpi.options import COMMANDS
 from gwas_mpi.options.base import Files, Names, Numbers, flag
@@ -34,8 +35,10 @@ def _parameter(item: Field[Any]) -> inspect.Parameter:
 
 def _command(name: str) -> Callable[..., None]:
     def call(**arguments: Any) -> None:
-        failed = getattr(getattr(gwas_mpi, name)(**arguments), "failed", {})
-        if failed:
+        result = getattr(gwas_mpi, name)(**arguments)
+        if error := getattr(result, "error", None):
+            raise GwasError(error)
+        if (failed := getattr(result, "failed", {})) and not arguments["keep_going"]:
             trait, reason = next(iter(failed.items()))
             raise GwasError(f"{len(failed)} trait(s) have no results, and the rest do; {trait}: {reason}")
 
@@ -72,10 +75,6 @@ def _describe(error: BaseException) -> str:
     return f"unexpected {type(error).__name__}: {error} (run.log has the details)"
 
 
-def _terminate(*_: object) -> None:
-    raise GwasError("stopped by SIGTERM")
-
-
 class _NoPandas:
     """No command uses pandas, but Arrow loads it wherever it is installed, which can take longer than a small job."""
 
@@ -95,7 +94,7 @@ def main() -> None:
     # Idle OpenMP threads spin for milliseconds by default, which is ruinous on cores shared with other jobs.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     sys.meta_path.insert(0, _NoPandas())
-    signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGTERM, on_sigterm)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="gwas-mpi", standalone_mode=False)
     except (Exception, KeyboardInterrupt) as error:

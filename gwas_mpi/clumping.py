@@ -27,7 +27,7 @@ def clump(
     apart = (np.diff(chromosome[order]) != 0) | (np.diff(position[order]) > window)
     for stretch in np.split(order, np.flatnonzero(apart) + 1):
         if len(stretch) > 1:
-            correlations = _Correlations(backend, read(stretch), n_samples)
+            correlations = Correlations(backend, read(stretch), n_samples)
             at, free = position[stretch], np.ones(len(stretch), bool)
             starts, stops = np.searchsorted(at, at - window), np.searchsorted(at, at + window, "right")
             for first in np.argsort(stretch):
@@ -39,7 +39,7 @@ def clump(
     return lead
 
 
-class _Correlations:
+class Correlations:
     def __init__(self, backend: Backend, rows: np.ndarray, n_samples: int) -> None:
         everyone = np.ones((1, n_samples))
         self._backend, self._codes, self._n_samples = backend, backend.to_device(rows), n_samples

@@ -16,7 +16,7 @@ import threadpoolctl
 
 from gwas_mpi import __version__
 from gwas_mpi.backend import Backend, open_backend
-from gwas_mpi.errors import GwasError
+from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io import ledger, parts
 from gwas_mpi.io.ledger import Ledger
 from gwas_mpi.io.output import OutputFolder
@@ -45,8 +45,13 @@ class Session:
 
     def checkpoints(self, step: str) -> Ledger:
         """Collective: the records of the step with this fingerprint. They are deleted when the command succeeds."""
-        self._ledgers.append(Ledger(self.output.path / ledger.FOLDER / step, self.ranks, self.task))
-        return self._ledgers[-1]
+        folder = self.output.path / ledger.FOLDER
+        self._ledgers.append(found := Ledger(folder / step, self.ranks, self.task))
+        if len(found):
+            log.info("Going on from %s finished pieces of work in %s", f"{len(found):,}", found.folder)
+        elif len(self._ledgers) == 1 and (others := [path.name for path in folder.glob("*") if path.name != step]):
+            log.warning("%s holds work on other inputs or options (%s), which is not used", folder, few(others, 3))
+        return found
 
     def scratch(self) -> Path:
         """Collective: a new folder that all ranks see, and that goes when the command ends."""

@@ -23,9 +23,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if "GWAS_MPI_PUBLIC_DATA" not in os.environ:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("public_data")])
-        items[:] = [item for item in items if not item.get_closest_marker("public_data")]
+    for marker in ("public_data", "cluster"):
+        if f"GWAS_MPI_{marker.upper()}" not in os.environ:
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.fixture(scope="session")

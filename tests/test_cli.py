@@ -114,8 +114,8 @@ def test_bad_input_on_every_rank_gets_one_line(small, tmp_path):
 
 def test_a_failure_on_one_rank_ends_all(small, tmp_path):
     script = (
-        "import os, gwas_mpi.cli, gwas_mpi.mixed.cavi as cavi\n"
-        "if os.environ['PMI_RANK'] == '1': cavi._Sweeper.sweep = lambda *_: 1 / 0\n"
+        "import os, gwas_mpi.cli, gwas_mpi.mixed.passes as passes\n"
+        "if os.environ['PMI_RANK'] == '1': passes.Sweeper.sweep = lambda *_: 1 / 0\n"
         "gwas_mpi.cli.main()"
     )
     command = [BIN / "mpiexec", "-n", "2", sys.executable, "-c", script, "run", *inputs(small), "--out", tmp_path]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.special import expit
 from support import operator_for, read_bed, read_table, simulate
 
+from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.mixed import loco
@@ -184,7 +185,9 @@ def test_relatives_are_worth_less_and_can_be_thinned_out():
 
 def test_loco_fits_match_exact_solves(cohort, problem, monkeypatch):
     monkeypatch.setattr(loco, "PROBES", 12)
-    background = study_background(cohort.genotypes, problem[2], np.zeros(len(cohort.x), bool), None, 0, Progress())
+    background = study_background(
+        cohort.genotypes, problem[2], np.zeros(len(cohort.x), bool), None, 0, Progress(), Checkpoints()
+    )
     assert not background.loco_components.size
     prior = Prior(1.0, -1.0, 0.5)
     kept, x, y, slabs = explicit(cohort, problem, prior, 1)

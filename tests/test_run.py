@@ -12,7 +12,7 @@ from support import correlation, read_bed, read_table, run, simulate, value_colu
 
 import gwas_mpi
 from gwas_mpi import GwasError
-from gwas_mpi.mixed import cavi
+from gwas_mpi.mixed import passes
 
 
 def text(path):
@@ -143,7 +143,7 @@ def test_a_tiny_cohort_with_awkward_variants_and_covariates(tmp_path):
 
 
 def test_a_fit_that_does_not_converge_is_not_tested(small, tmp_path, monkeypatch):
-    monkeypatch.setattr(cavi, "MAX_PASSES", 1)
+    monkeypatch.setattr(passes, "MAX_PASSES", 1)
     result = run(tmp_path, geno=small.geno, pheno=small.pheno, traits="Y1")
     assert (result.failed, result.tables) == ({"Y1": "its fit did not converge"}, {})
 

@@ -1,5 +1,6 @@
 """`fit`: reads the study, runs step 1 for each group of traits, and writes the model."""
 
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ import numpy as np
 from gwas_mpi.api import summaries
 from gwas_mpi.api.loading import count_codes, load_genotypes, read_usable_study
 from gwas_mpi.backend.operator import GenotypeOperator
+from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.errors import few
 from gwas_mpi.io import model_file, pgs, results
 from gwas_mpi.io.filters import filter_variants, read_sample_list
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.output import fingerprint
 from gwas_mpi.io.relatives import read_kinship
+from gwas_mpi.io.snapshots import StoredCheckpoints
 from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.mixed.background import Background, study_background
 from gwas_mpi.mixed.cavi import CoordinateAscent
@@ -67,6 +70,21 @@ class FitStep:
         session.output.claim([model_file.NAME, *summaries.NAMES, *self._weight_files.values()], self.identity)
 
     def run(self) -> FitResult:
+        session = self._session
+        checkpoints = StoredCheckpoints(session.checkpoints(self.identity), session.ranks)
+        # `run` may have been killed in its second step.
+        saved, path = checkpoints.load("result"), session.output.path / model_file.NAME
+        if not (
+            saved and session.ranks.broadcast(path.exists() and session.output.made_by(path.name) == self.identity)
+        ):
+            learned = [vars(summary) for summary in self._fit(checkpoints)]
+            checkpoints.save("result", saved := {"json": json.dumps([learned, self._failed, session.record["counts"]])})
+        learned, session.record["failed"], counts = json.loads(str(saved["json"]))
+        session.record["counts"] |= counts
+        traits = {row["trait"]: summaries.TraitSummary(**row) for row in learned}
+        return FitResult(path, traits, session.record["failed"])
+
+    def _fit(self, checkpoints: Checkpoints) -> list[summaries.TraitSummary]:
         session, study, learned = self._session, self._study, {}
         analysed = np.flatnonzero(np.any([trait.observed for trait in self.traits], axis=0))
         names = [trait.name for trait in self.traits]
@@ -75,27 +93,31 @@ class FitStep:
             if session.ranks.rank == 0:
                 about = (self._files.samples, analysed, study.covariates, study.covariate_names, names)
                 writer = model_file.ModelWriter(folder / model_file.NAME, self.identity, *about)
-            for keep, traits in group_traits(self.traits):
-                for fit in self._fit_group(keep, traits, writer, folder):
+            for number, (keep, traits) in enumerate(group_traits(self.traits)):
+                for fit in self._fit_group(keep, traits, writer, folder, checkpoints.within(f"group {number}")):
                     learned[fit.trait.name] = summaries.summarise(fit), fit.heritability
                     if not fit.converged:
                         self._failed[fit.trait.name] = "its fit did not converge"
             if writer:
                 summaries.write_summaries(folder, [learned[name] for name in names])
-        session.record["failed"] = self._failed
-        return FitResult(
-            session.output.path / model_file.NAME, {name: learned[name][0] for name in names}, self._failed
-        )
+        return [learned[name][0] for name in names]
 
     def _fit_group(
-        self, keep: np.ndarray, traits: Sequence[Trait], writer: model_file.ModelWriter | None, folder: Path
+        self,
+        keep: np.ndarray,
+        traits: Sequence[Trait],
+        writer: model_file.ModelWriter | None,
+        folder: Path,
+        checkpoints: Checkpoints,
     ) -> Iterator[TraitFit]:
         """Fits the traits of the samples that `keep` marks, and stores those that converge."""
         session, files, subset, samples = self._session, self._files, SampleSubset(keep), np.flatnonzero(keep)
         log.info("Fitting %s on %s samples", few([trait.name for trait in traits]), f"{len(samples):,}")
         names, chromosome = files.variants.chromosomes
         with session.progress.stage("Checking variants"):
-            counts = count_codes(session, files, self._candidates, subset)
+            counts = checkpoints.kept(
+                "counts", lambda: {"codes": count_codes(session, files, self._candidates, subset)}
+            )["codes"]
             selection = select_variants(counts, names, chromosome[self._candidates], self._options)
         index = self._candidates[selection.index]
         with session.progress.stage("Reading genotypes"):
@@ -105,7 +127,9 @@ class FitStep:
             )
         excluded = in_hla(names, chromosome[index], files.variants.position.to_numpy()[index])
         covariates, kinship = self._study.covariates[:, keep], self._kinship.take(samples) if self._kinship else None
-        background = study_background(genotypes, covariates, excluded, kinship, session.seed, session.progress)
+        background = study_background(
+            genotypes, covariates, excluded, kinship, session.seed, session.progress, checkpoints
+        )
         session.count(selection.counts | _findings(session, background), f"group of {traits[0].name}")
         density = "dense" if background.is_dense else "negligible"
         log.info("Other relatedness is %s (%.3f a sample)", density, background.moments.relatedness)
@@ -117,7 +141,7 @@ class FitStep:
         if writer:
             writer.add_group(samples, background, selection.segment_of)
         fitter = GroupFitter(
-            self._optimiser(genotypes, background), background, unrelated, session.seed, session.progress
+            self._optimiser(genotypes, background), background, unrelated, session.seed, session.progress, checkpoints
         )
         variants = results.RowWriter(files.variants.take(index))
         for fit in fitter.fit([trait.take(samples) for trait in traits]):

@@ -150,7 +150,8 @@ class Analysis:
                     self.failed[trait.name] = fault
 
         written: list[str] = []
-        with session.output.staging(step) as folder:
+        trait_of = {stem + suffix: name for name, stem in stems.items() for suffix in suffixes}
+        with session.output.staging(step, trait_of) as folder:
             for members in by_samples.values():
                 try:
                     analyse_together(members, folder)

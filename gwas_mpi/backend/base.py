@@ -106,6 +106,10 @@ class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
     def to_host(self, array: Array) -> np.ndarray:
         """The array in host memory."""
 
+    def for_mpi(self, array: Array, direct: bool) -> Array:
+        """The array as MPI can take it: where it is if MPI is `direct`ly able to, and else on the host."""
+        return array
+
     def enter_thread(self) -> None:
         """Readies a new thread to call the kernels."""
 

@@ -137,7 +137,14 @@ class GenotypeOperator:
         return self._total(out)
 
     def _total(self, rows: Array) -> np.ndarray:
-        return self.ranks.sum(self.backend.to_host(rows))[..., : self.n_samples]
+        return self.backend.to_host(self.sum_on_device(rows))[..., : self.n_samples]
+
+    def sum_on_device(self, array: Array) -> Array:
+        """The sum of a device array over ranks. May overwrite it."""
+        backend, ranks = self.backend, self.ranks
+        if ranks.size == 1:
+            return array
+        return backend.xp.asarray(ranks.sum(backend.for_mpi(array, ranks.takes_device_arrays)))
 
     def gather_rows(self, index: np.ndarray) -> np.ndarray:
         """The packed rows of the ascending global variants `index`, on every rank's host."""

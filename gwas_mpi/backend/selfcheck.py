@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gwas_mpi.backend import descent, networks
 from gwas_mpi.backend.base import AdamState, Backend, SweepModels, SweepVariants
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.dosages import Plane, to_words
-from gwas_mpi.backend.layout import BLOCK, LEVEL, UNIT, imputed_tables
+from gwas_mpi.backend.layout import BLOCK, LEVEL, UNIT, imputed_tables, pack
 from gwas_mpi.errors import GwasError
 
 _N_SAMPLES, _N_VARIANTS = 512, 70
@@ -67,6 +68,32 @@ def _exercise(backend: Backend) -> dict[str, np.ndarray]:
     found = {name: backend.to_host(array) for name, array in results.items()}
     pairs = backend.close_pairs(put(rng.integers(2**63, size=(2, 40), dtype=np.uint64)), 0, 40, 58, 1600)
     return found | {"close pairs": np.sort(backend.to_host(pairs) @ np.array([40, 1]))}
+
+
+def check_products(backend: Backend) -> None:
+    """Stops unless X'R, XB and the dosage product agree with plain NumPy."""
+    rng, put = np.random.default_rng(0), backend.to_device
+    codes, tables = rng.integers(4, size=(_N_VARIANTS, _N_SAMPLES)), imputed_tables(np.ones(_N_VARIANTS))
+    x, rows, effects = (
+        tables[0, codes].astype(float),
+        rng.random((13, _N_SAMPLES), np.float32),
+        rng.random((13, _N_VARIANTS)),
+    )
+    out, about, words = put(np.zeros_like(rows)), (put(pack(codes)), put(tables)), to_words(rows, 1).words
+    backend.add_product(*about, put(np.zeros(_N_VARIANTS)), put(effects), 3, out)
+    for name, found, expected in (
+        ("X'R", backend.dot(*about, backend.to_digits(put(rows), 3)), rows @ x.T),
+        ("XB", out, effects @ x),
+        ("the dosage product", backend.dot_words(put(x, np.int16), (Plane.LEVEL,), put(words))[0], words @ x.T),
+    ):
+        if not np.allclose(backend.to_host(found), expected, rtol=1e-4):
+            raise GwasError(f"{name} is wrong on {backend.description}; delete Numba's cache, and please report this")
+
+
+def verify_methods(backend: Backend) -> None:
+    """`verify` for the kernels that only some commands use."""
+    for module in (descent, networks):
+        verify(backend, module.exercise)
 
 
 def verify(backend: Backend, exercise: Callable[[Backend], dict[str, np.ndarray]] = _exercise) -> None:

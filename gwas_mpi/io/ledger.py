@@ -1,13 +1,13 @@
 """Checkpoints: finished pieces of work, appended to logs that survive a kill. docs/formats.md gives the layout."""
 
 import io
-import logging
 import os
 import shutil
 import struct
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import deflate
@@ -16,7 +16,6 @@ import numpy as np
 from gwas_mpi.errors import GwasError
 from gwas_mpi.parallel import Ranks, Task
 
-log = logging.getLogger(__name__)
 FOLDER = "checkpoints"
 MAGIC, VERSION = b"gwas-mpi checkpoints", 1
 _HEAD = struct.Struct("<IIQI")
@@ -38,8 +37,9 @@ class Ledger:
         logs = ranks.on_first(lambda: sorted(folder.glob(f"{self._prefix}*.log")))
         self._new = {key: (logs[i], at) for i in ranks.share(len(logs)) for key, at in _whole_records(logs[i])}
         self.sync()
-        if self._index:
-            log.info("Found %s finished pieces of work in %s", f"{len(self._index):,}", folder)
+
+    def __len__(self) -> int:
+        return len(self._index)
 
     def __contains__(self, key: str) -> bool:
         return key in self._index
@@ -79,7 +79,7 @@ class Ledger:
     def put_arrays(self, key: str, arrays: Mapping[str, np.ndarray]) -> None:
         buffer = io.BytesIO()
         for array in (np.array(list(arrays), str), *arrays.values()):
-            np.save(buffer, array, allow_pickle=False)
+            np.save(buffer, np.asarray(array), allow_pickle=False)
         self.put(key, [buffer.getbuffer()])
 
     def get_arrays(self, key: str) -> dict[str, np.ndarray]:
@@ -89,7 +89,7 @@ class Ledger:
     def discard(self) -> None:
         """Not collective: deletes the step's records, once its results are in place."""
         shutil.rmtree(self.folder, ignore_errors=True)
-        if self.folder.parent.is_dir() and not any(self.folder.parent.iterdir()):
+        with suppress(OSError):  # unless another step's are there
             self.folder.parent.rmdir()
 
 

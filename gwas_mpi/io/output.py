@@ -48,9 +48,13 @@ class OutputFolder:
             raise GwasError(f"--out: cannot make the folder {path}: {error.strerror}") from error
         self.record = read_record(path)
 
+    def made_by(self, name: str) -> str | None:
+        """The fingerprint of the step that wrote a file."""
+        return self.record["outputs"].get(name)
+
     def claim(self, names: Sequence[str], step: str) -> None:
         """Stops if any of `names` exists, unless the step with this fingerprint wrote it."""
-        others = [name for name in names if (self.path / name).exists() and self.record["outputs"].get(name) != step]
+        others = [name for name in names if (self.path / name).exists() and self.made_by(name) != step]
         if self._ranks.broadcast(others) and not self._overwrite:
             raise GwasError(
                 f"{self.path} holds {few(others, 3)} from other inputs or options; change --out, or pass --overwrite"
@@ -83,7 +87,7 @@ class OutputFolder:
                 os.fsync(opened.fileno())
         # In this order, no kill leaves a file that the record does not know, or credits to the wrong step.
         for file in files:
-            if self.record["outputs"].get(file.name) != step:
+            if self.made_by(file.name) != step:
                 (self.path / file.name).unlink(missing_ok=True)
         self.record["outputs"] |= {file.name: step for file in files}
         self.write_record()

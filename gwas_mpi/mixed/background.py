@@ -6,6 +6,7 @@ import numpy as np
 
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
+from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.errors import GwasError
 from gwas_mpi.kinship import Kinship
@@ -45,6 +46,7 @@ def study_background(
     kinship: Kinship | None,
     seed: int,
     progress: Progress,
+    checkpoints: Checkpoints,
 ) -> Background:
     """`excluded` marks the global variants that stay out of the heritability estimate.
 
@@ -53,17 +55,25 @@ def study_background(
     ones = np.ones((1, genotypes.n_samples))
     with progress.stage("Finding population structure"):
         basis = orthonormal_basis(with_intercept(covariates), ones[0])
-        distinct, n_dominant = distinct_components(genotypes, basis, seed)
+        saved = checkpoints.kept(
+            "components",
+            lambda: dict(zip(("rows", "dominant"), distinct_components(genotypes, basis, seed), strict=True)),
+        )
+        distinct, n_dominant = saved["rows"], int(saved["dominant"])
         everyone = make_designs(genotypes, np.vstack([basis, distinct]), ones)
     if not any(genotypes.ranks.gather(everyone.norm.any())):
         raise GwasError("the covariates explain every variant of the model")
     if kinship is None:
         with progress.stage("Finding relatives"):
-            kinship = find_relatives(genotypes, everyone, seed, progress)
+            kinship = Kinship(
+                **checkpoints.kept("kinship", lambda: vars(find_relatives(genotypes, everyone, seed, progress)))
+            )
     with progress.stage("Measuring LD"):
         correlations = block_correlations(genotypes, everyone, progress)
     with progress.stage("Estimating heritability"):
-        moments = genotype_moments(genotypes, everyone, correlations, kinship, excluded, seed, progress)
+        about = (genotypes, everyone, correlations, kinship, excluded, seed, progress)
+        saved = checkpoints.kept("moments", lambda: genotype_moments(*about).as_arrays())
+        moments = Moments.from_arrays(saved, kinship, everyone)
     dense = moments.relatedness > DENSE
     with progress.stage("Separating ancestry by chromosome"):
         # In a dense cohort a component is partly one chromosome's own haplotypes, and as a covariate it would hide

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gwas_mpi.checkpoints import Arrays, Checkpoints, with_prefix, without_prefix
 from gwas_mpi.mixed import loco
 from gwas_mpi.mixed.background import Background
 from gwas_mpi.mixed.calibration import kinship_ratios
@@ -33,6 +34,19 @@ class TraitFit:
     variance_ratio: np.ndarray  # [n_segments + 1]: Var(x'r) under the null, over what independent samples would give
     response: np.ndarray  # [n_segments + 1]: see `LocoFit`
 
+    def as_arrays(self) -> Arrays:
+        own = {name: value for name, value in vars(self).items() if name not in ("trait", "heritability", "prior")}
+        prior = with_prefix("prior", vars(self.prior) if self.prior else {})
+        return own | prior | with_prefix("h2", vars(self.heritability))
+
+    @staticmethod
+    def from_arrays(saved: Arrays, trait: Trait) -> "TraitFit":
+        plain = {
+            name: array.tolist() if not array.ndim or name == "h2 bins" else array for name, array in saved.items()
+        }
+        prior, own = without_prefix("prior", plain), {name: value for name, value in plain.items() if " " not in name}
+        return TraitFit(trait, Heritability(**without_prefix("h2", plain)), Prior(**prior) if prior else None, **own)
+
 
 @dataclass(frozen=True)
 class GroupFitter:
@@ -44,6 +58,7 @@ class GroupFitter:
     """The reference samples of effective-sample-size matching, or None to calibrate by kinship."""
     seed: int
     progress: Progress
+    checkpoints: Checkpoints
 
     def fit(self, traits: Sequence[Trait]) -> Iterator[TraitFit]:
         """Fits as many traits of one kind at a time as keep the device busy, and as memory allows."""
@@ -54,7 +69,17 @@ class GroupFitter:
         for binary in (False, True):
             if kind := [trait for trait in traits if trait.binary == binary]:
                 for batch in np.array_split(np.arange(len(kind)), -(-len(kind) // size)):
-                    yield from self._fit_batch([kind[i] for i in batch], binary)
+                    yield from self._kept_batch([kind[i] for i in batch], binary)
+
+    def _kept_batch(self, traits: Sequence[Trait], binary: bool) -> list[TraitFit]:
+        saved = [self.checkpoints.load(f"trait {trait.name}") for trait in traits]
+        if all(saved):
+            return [TraitFit.from_arrays(arrays or {}, trait) for arrays, trait in zip(saved, traits, strict=True)]
+        self.optimiser.checkpoints = self.checkpoints.within(repr([trait.name for trait in traits]))
+        for fit in (fits := self._fit_batch(traits, binary)):
+            self.checkpoints.save(f"trait {fit.trait.name}", fit.as_arrays())
+        self.optimiser.checkpoints.forget_loops()
+        return fits
 
     def _fit_batch(self, traits: Sequence[Trait], binary: bool) -> list[TraitFit]:
         genotypes, background = self.optimiser.genotypes, self.background

@@ -11,6 +11,7 @@ import numpy as np
 
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
+from gwas_mpi.checkpoints import Arrays
 from gwas_mpi.covariates import project_out
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.mixed.designs import Designs
@@ -51,6 +52,15 @@ class Moments:
     """About how many variants in no LD would say as much."""
     relatedness: float
     """A sample's summed squared relationships that neither the covariates nor `kinship` account for."""
+
+    def as_arrays(self) -> Arrays:
+        shared = ("kinship", "everyone")
+        return {name: value for name, value in vars(self).items() if name not in shared and value is not None}
+
+    @staticmethod
+    def from_arrays(saved: Arrays, kinship: Kinship, everyone: Designs) -> "Moments":
+        about = (list(map(str, saved["bins"])), saved["bin_of"], saved["tagging"], saved.get("family"))
+        return Moments(*about, kinship, everyone, float(saved["n_independent"]), float(saved["relatedness"]))
 
 
 def genotype_moments(

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from gwas_mpi.backend.operator import GenotypeOperator, VariantPlan
+from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.mixed.designs import Designs
 from gwas_mpi.mixed.outcomes import Outcomes
 
@@ -28,6 +29,8 @@ class Prior:
 
 class Optimiser(Protocol):
     genotypes: GenotypeOperator
+    checkpoints: Checkpoints
+    """Those of the traits being fitted."""
     has_latent: bool
     """Whether a warm start needs `Models.latent`."""
 
@@ -71,6 +74,11 @@ class Models:
 
     def __len__(self) -> int:
         return len(self.priors)
+
+    @property
+    def identity(self) -> tuple:
+        """Tells one batch of a fit from another."""
+        return list(self.priors), self.outcome.tolist(), self.left_out.tolist()
 
     def take(self, index: np.ndarray) -> "Models":
         """Copies of some of the models, as warm starts."""

@@ -16,6 +16,7 @@ import numpy as np
 
 from gwas_mpi.backend.layout import CHUNK, padded
 from gwas_mpi.backend.operator import GenotypeOperator
+from gwas_mpi.checkpoints import Arrays, Checkpoints, Loop, with_prefix, without_prefix
 from gwas_mpi.mixed.designs import Designs
 from gwas_mpi.mixed.models import Models
 from gwas_mpi.mixed.trainer import Trainer
@@ -32,6 +33,7 @@ _PATIENCE = 4
 
 class StochasticAscent:
     has_latent = True
+    checkpoints = Checkpoints()
 
     def __init__(self, genotypes: GenotypeOperator, seed: int, progress: Progress) -> None:
         self.genotypes, self._seed, self._progress = genotypes, seed, progress
@@ -42,6 +44,10 @@ class StochasticAscent:
 
     def fit(self, models: Models, designs: Designs, tolerance: float) -> None:
         """See `Optimiser`. A model that is not done after MAX_EPOCHS is marked as not converged."""
+        with self.checkpoints.loop(models.identity) as loop:
+            self._fit(models, designs, tolerance, loop)
+
+    def _fit(self, models: Models, designs: Designs, tolerance: float, loop: Loop) -> None:
         genotypes = self.genotypes
         offsets = models.predictor - adjusted_product(genotypes, designs, models.design, models.effects)
         fit, key = Trainer(genotypes, models, designs, offsets), int(stream(self._seed, "draws").integers(2**31))
@@ -50,7 +56,18 @@ class StochasticAscent:
         # Adam divides by the gradient's noise, which is about this in the units of the parameters, plus 1.
         adam_rate = _RATE * (np.sqrt(len(self.batches) - 1) + 1)
         n_rounds = N_BATCHES // len(self.batches)  # a tiny cohort has fewer batches, and repeats them
-        for epoch in range(MAX_EPOCHS):
+        epoch, in_place = 0, {"rate": rate, "least": least, "stale": stale, "offsets": offsets}
+        in_place |= {"effects": models.effects, "latent": models.latent, "converged": models.converged}
+        if saved := loop.resumed:
+            epoch, members = int(saved["epoch"]), saved["members"]
+            fit.restore(without_prefix("trainer", saved), members)
+            for name, array in in_place.items():
+                array[:] = saved[name]
+
+        def state() -> Arrays:
+            return in_place | {"epoch": epoch, "members": members} | with_prefix("trainer", fit.snapshot())
+
+        while len(members):
             change = fit.epoch(self.batches * n_rounds, len(self.batches), adam_rate * rate[members], key)
             # An epoch covers about half of the way that is left.
             change = genotypes.ranks.broadcast(2 * change / rate[members])
@@ -65,8 +82,8 @@ class StochasticAscent:
                 finished = members[done]
                 models.effects[finished], models.latent[finished], offsets[finished] = fit.release(done)
                 members = members[~done]
-            if not len(members):
-                break
+            epoch += 1
+            loop.turn(state, last=not len(members))
         predictors = offsets + adjusted_product(genotypes, designs, models.design, models.effects)
         for model, (outcome, design) in enumerate(zip(models.outcome, models.design, strict=True)):
             basis, weights = designs.basis(design), designs.weights[design]

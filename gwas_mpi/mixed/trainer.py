@@ -7,6 +7,7 @@ import numpy as np
 from gwas_mpi.backend.base import SLAB, AdamState, slices_for
 from gwas_mpi.backend.layout import UNIT, Array
 from gwas_mpi.backend.operator import GenotypeOperator
+from gwas_mpi.checkpoints import Arrays
 from gwas_mpi.mixed.designs import Designs
 from gwas_mpi.mixed.models import Models
 
@@ -84,8 +85,7 @@ class Trainer:
                 backend.add_product(codes, self._squares[slab], 0 * centre, spread[:, slab], 2, out[1], batch.start)
         for d, own in self._by_design():
             out[0][own] -= effects[own] @ self._loadings[d].T @ self._whiteners[d] @ self._covariates[:, batch]
-        if genotypes.ranks.size > 1:
-            out = backend.to_device(genotypes.ranks.sum(backend.to_host(out)))
+        out = genotypes.sum_on_device(out)
         return out[0], out[1]
 
     def gradients(self, batch: slice, mean: Array, variance: Array, key: int) -> tuple[Array, Array, Array, Array]:
@@ -133,6 +133,21 @@ class Trainer:
             return np.full(len(rate), np.inf)
         ratio = (weights * moved * moved).sum(axis=1) / xp.maximum(misfit, 1e-30) * (len(batches) / n_batches)
         return np.sqrt(backend.to_host(ratio))
+
+    def snapshot(self) -> Arrays:
+        arrays = self.state._asdict() | {"offsets": self._offsets, "last": self._last}
+        return {name: self._genotypes.backend.to_host(array) for name, array in arrays.items()} | {
+            "steps": self._n_steps
+        }
+
+    def restore(self, saved: Arrays, members: np.ndarray) -> None:
+        """From a `snapshot` taken when these of the models were left."""
+        put = self._genotypes.backend.to_device
+        self.state, self._models = (
+            AdamState(*(put(saved[name]) for name in AdamState._fields)),
+            self._models.take(members),
+        )
+        self._offsets, self._last, self._n_steps = put(saved["offsets"]), put(saved["last"]), int(saved["steps"])
 
     def release(self, done: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Drops the models that are `done`, and returns their effects, latent centres and offsets."""

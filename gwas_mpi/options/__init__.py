@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from gwas_mpi.options import finemapping, gwas, penalised, reporting, simulation
+from gwas_mpi.options import clusters, finemapping, gwas, penalised, reporting, simulation
 
 COMMANDS = gwas.COMMANDS | finemapping.COMMANDS | penalised.COMMANDS | reporting.COMMANDS | simulation.COMMANDS
+COMMANDS |= clusters.COMMANDS
 
 
 def parse(command: str, arguments: dict[str, Any]) -> list[Any]:

@@ -17,6 +17,7 @@ class Common(Options):
         "What a rank's genotypes may take in a fit, as 500M or 8G. Default: what is free.", None
     )
     overwrite: bool = option("Replace results that came from other inputs or options.", False)
+    keep_going: bool = option("Exit with status 0 although some traits failed, so that later jobs run.", False)
     quiet: bool = option("Print errors only. run.log is written all the same.", False)
 
     def rules(self) -> list[tuple[bool, str]]:

@@ -1,11 +1,13 @@
 """Ranks, their shares of work and their collectives. Only this package imports mpi4py, and only under a launcher."""
 
+import ctypes
 import functools
 import os
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ import numpy as np
 from gwas_mpi.errors import GwasError
 
 T = TypeVar("T")
+_ARRAY_TAG = 1
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -37,6 +40,8 @@ class Ranks:
     size = 1
     local_rank = 0
     """Among the ranks on this node."""
+    takes_device_arrays = False
+    """Whether MPI is CUDA-aware, so that `sum` and `pass_on_array` may be given arrays on a GPU."""
 
     def share(self, n_items: int) -> range:
         """This rank's contiguous share of range(n_items); it may be empty."""
@@ -75,6 +80,11 @@ class Ranks:
         """Sends `value` to the next rank of a ring, and returns the previous rank's."""
         return value
 
+    def pass_on_array(self, sent: Any, received: Any) -> None:
+        """The same for contiguous arrays, either of which may be None. Fills `received`."""
+        if sent is not None:
+            received[...] = sent
+
     def fail(self, announce: Callable[[], None]) -> None:
         """Not collective: announces this rank's failure, once for the group, and ends ranks that would wait on it."""
         announce()
@@ -90,12 +100,12 @@ class _MpiRanks(Ranks):
         self._failures = MPI.COMM_WORLD.Dup()
         self._node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
         self.rank, self.size, self.local_rank = self._world.rank, self._world.size, self._node.rank
+        self.takes_device_arrays = all(self.gather(_is_cuda_aware(MPI.__file__)))
 
     def sum(self, array: np.ndarray) -> np.ndarray:
-        array = np.ascontiguousarray(array)
-        flat = array.reshape(-1)
-        for start in range(0, len(flat), 2**26):
-            self._world.Allreduce(self._in_place, flat[start : start + 2**26])
+        array = np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array
+        for piece in _pieces(array):
+            self._world.Allreduce(self._in_place, piece)
         return array
 
     def gather(self, value: T) -> list[T]:
@@ -108,8 +118,16 @@ class _MpiRanks(Ranks):
         return self._world.bcast(value)
 
     def pass_on(self, value: T) -> T:
-        received: Any = self._world.sendrecv(value, (self.rank + 1) % self.size, source=(self.rank - 1) % self.size)
+        received: Any = self._world.sendrecv(
+            value, (self.rank + 1) % self.size, source=(self.rank - 1) % self.size, recvtag=0
+        )
         return received
+
+    def pass_on_array(self, sent: Any, received: Any) -> None:
+        requests = [self._world.Irecv(piece, (self.rank - 1) % self.size, _ARRAY_TAG) for piece in _pieces(received)]
+        requests += [self._world.Isend(piece, (self.rank + 1) % self.size, _ARRAY_TAG) for piece in _pieces(sent)]
+        for request in requests:
+            request.Wait()
 
     def fail(self, announce: Callable[[], None]) -> None:
         # Bad input stops every rank at the same point, and they can then leave in good order. Otherwise the others
@@ -127,12 +145,43 @@ class _MpiRanks(Ranks):
         self._failures.Barrier()
 
 
+def _pieces(array: Any) -> list[Any]:
+    """Flat views, each short enough for MPI's 32-bit counts."""
+    flat = () if array is None else array.reshape(-1)
+    return [flat[start : start + 2**26] for start in range(0, len(flat), 2**26)]
+
+
+def _is_cuda_aware(module: str) -> bool:
+    """As GWAS_MPI_CUDA_AWARE says, or Cray's switch; else as the library that mpi4py's `module` links to answers."""
+    if said := os.environ.get("GWAS_MPI_CUDA_AWARE") or os.environ.get("MPICH_GPU_SUPPORT_ENABLED"):
+        return said == "1"
+    query = getattr(ctypes.CDLL(module), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
+
+
+def _has_mpich_extra() -> bool:
+    return Path(sys.prefix, "lib/libmpi.so.12").exists()
+
+
+def mpi_library() -> str:
+    """Its name and version. Raises ImportError or RuntimeError if there is none."""
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc.initialize = False  # one process outside a launcher needs no more than the name
+    from mpi4py import MPI
+
+    return " ".join(MPI.Get_library_version().splitlines()[0].split(",")[0].split())
+
+
 @functools.cache
 def world() -> Ranks:
     """All processes that the launcher started, or just this one."""
     launched = next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
     if launched == 1:
         return Ranks()
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and "MPI4PY_LIBMPI" not in os.environ and _has_mpich_extra():
+        os.environ["MPI4PY_LIBMPI"] = "libmpi.so.40"  # Open MPI's, rather than the mpich extra's
     try:
         ranks = _MpiRanks()
     except (ImportError, RuntimeError) as error:

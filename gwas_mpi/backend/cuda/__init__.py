@@ -35,6 +35,13 @@ def why_unavailable() -> str | None:
         return f"CuPy sees no GPU ({error})"
 
 
+def gpu_names() -> list[str]:
+    import cupy
+
+    runtime = cupy.cuda.runtime
+    return [runtime.getDeviceProperties(device)["name"].decode() for device in range(runtime.getDeviceCount())]
+
+
 def _window(codes: Array, first_sample: int) -> tuple[int, int]:
     """The chunks in a packed row, and the first of them that a product covers."""
     return 4 * codes.shape[1] // CHUNK, first_sample // CHUNK
@@ -55,6 +62,12 @@ class CudaBackend(CudaDosages, CudaDescent, CudaNetworks, Backend):
 
     def to_host(self, array: Array) -> np.ndarray:
         return self.xp.asnumpy(array)
+
+    def for_mpi(self, array: Array, direct: bool) -> Array:
+        if not direct:
+            return self.to_host(array)
+        self.xp.cuda.runtime.deviceSynchronize()  # MPI knows nothing of streams
+        return array
 
     def free_memory(self, n_ranks_on_node: int) -> int:
         self.xp.get_default_memory_pool().free_all_blocks()

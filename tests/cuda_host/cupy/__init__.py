@@ -60,6 +60,7 @@ class ndarray:
     def __bool__(self):
         return bool(self._data)
 
+    __cuda_array_interface__ = property(lambda self: self._data.__array_interface__)
     shape = property(lambda self: self._data.shape)
     dtype = property(lambda self: self._data.dtype)
     T = property(lambda self: ndarray(self._data.T))
@@ -141,6 +142,7 @@ cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         CUDARuntimeError=RuntimeError,
         memGetInfo=lambda: (2**34, 2**34),
+        deviceSynchronize=lambda: None,
         getDeviceCount=lambda: 1,
         getDeviceProperties=lambda _: {"name": b"emulated on the host", "multiProcessorCount": 2},
     ),

@@ -1,0 +1,71 @@
+"""How a method keeps its work against being killed, without knowing where; and how SIGTERM reaches it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from gwas_mpi.errors import StoppedError
+
+Arrays = dict[str, Any]
+"""NumPy arrays by name. What is saved may also be a number, or a list of numbers or of strings."""
+
+
+@dataclass
+class _Signal:
+    deferred: bool = False
+    waiting: bool = False
+
+
+SIGNAL = _Signal()
+
+
+def on_sigterm(*_: object) -> None:
+    """A signal handler. Within `Checkpoints.loop` the first signal waits for the next snapshot."""
+    if not SIGNAL.deferred or SIGNAL.waiting:
+        raise StoppedError
+    SIGNAL.waiting = True
+
+
+class Loop:
+    """The snapshots of one iterative fit. Each rank gives and gets its own state. This one keeps none."""
+
+    resumed: Arrays | None = None
+
+    def turn(self, state: Callable[[], Mapping[str, Any]], last: bool = False) -> None:
+        """Collective: called where the loop could be taken up again from `state`."""
+
+
+class Checkpoints:
+    """Methods are collective. This one keeps nothing."""
+
+    def within(self, name: str) -> "Checkpoints":
+        """Those of one part of the work, whose names then need be unique only there."""
+        return self
+
+    def load(self, name: str) -> Arrays | None:
+        return None
+
+    def save(self, name: str, arrays: Mapping[str, Any]) -> None:
+        """`arrays` are the same on every rank."""
+
+    def forget_loops(self) -> None:
+        """Deletes their snapshots, once what they led to is saved."""
+
+    def kept(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
+        if (arrays := self.load(name)) is None:
+            self.save(name, arrays := compute())
+        return arrays
+
+    @contextmanager
+    def loop(self, *identity: object) -> Iterator[Loop]:
+        """The next loop of this part. A snapshot is resumed only by one of the same `identity`."""
+        yield Loop()
+
+
+def with_prefix(prefix: str, arrays: Mapping[str, object]) -> Arrays:
+    return {f"{prefix} {name}": array for name, array in arrays.items()}
+
+
+def without_prefix(prefix: str, arrays: Arrays) -> Arrays:
+    return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{prefix} ")}

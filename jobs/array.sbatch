@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# One part of the work a job. To repeat some: sbatch --array=3,7 @NAME@.sbatch
+#SBATCH --job-name=gwas-@NAME@
+#SBATCH --output=@NAME@-%a.log
+#SBATCH --open-mode=append
+#SBATCH --array=1-@COUNT@
+#SBATCH --cpus-per-task=@THREADS@
+@GPUS@
+#SBATCH --ntasks=1
+#SBATCH --mem-per-cpu=@MEMORY@
+#SBATCH --time=@TIME@
+#SBATCH --requeue
+set -euo pipefail
+
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" @COMMAND@ --task="$SLURM_ARRAY_TASK_ID/@COUNT@" \
+  @ARGUMENTS@

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Step 1. The ranks share the variants. A job that is pre-empted or runs out of time goes on from its checkpoints.
+#SBATCH --job-name=gwas-@NAME@
+#SBATCH --output=@NAME@.log
+#SBATCH --open-mode=append
+#SBATCH --ntasks=@COUNT@
+#SBATCH --cpus-per-task=@THREADS@
+@GPUS@
+#SBATCH --mem-per-cpu=@MEMORY@
+#SBATCH --time=@TIME@
+#SBATCH --signal=TERM@120
+#SBATCH --requeue
+set -euo pipefail
+
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" @COMMAND@ \
+  @ARGUMENTS@

@@ -1,0 +1,164 @@
+"""Runs that are killed, and arrays of tasks."""
+
+import gzip
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import BIN, read_table, run, write_table
+
+import gwas_mpi
+from gwas_mpi import GwasError
+from gwas_mpi.errors import StoppedError
+from gwas_mpi.io import snapshots
+from gwas_mpi.io.ledger import Ledger
+from gwas_mpi.parallel import Ranks, Task, weighted_share
+
+CPU = {"device": "cpu", "quiet": True}
+SIGNALLED = """
+import os, sys, gwas_mpi.cli
+from gwas_mpi.io import snapshots
+from gwas_mpi.progress import Progress
+number, stage, interval = int(sys.argv.pop(1)), sys.argv.pop(1), float(sys.argv.pop(1))
+snapshots.INTERVAL, snapshots.WORTH_KEEPING, calls = interval, 0, []
+def update(self, *_):
+    calls.append(self._name)
+    if calls.count(stage) == 2 - (stage in ("Checking variants", "Finding relatives")):
+        os.kill(os.getpid(), number)
+Progress.update = update
+if stage == "Publishing":
+    import pathlib
+    move = pathlib.Path.replace
+    pathlib.Path.replace = lambda a, b: os.kill(os.getpid(), number) if "Y2.assoc" in a.name else move(a, b)
+gwas_mpi.cli.main()
+"""
+
+
+def signalled(number, stage, *arguments, interval=0, ranks=1):
+    launcher = [BIN / "mpiexec", "-n", ranks] if ranks > 1 else []
+    command = [*launcher, sys.executable, "-c", SIGNALLED, int(number), stage, interval, *arguments, "--device=cpu"]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280)
+
+
+def text(path):
+    return gzip.decompress(path.read_bytes())
+
+
+def arguments(small, out):
+    return ["--geno", small.geno[0], "--pheno", small.pheno, "--covar", small.covar, "--out", out]
+
+
+def test_kill_at_each_stage_loses_nothing(small, small_run, tmp_path):
+    stages = ["Checking variants", "Finding relatives", "Estimating heritability", "Learning the priors"]
+    stages += [
+        "Fitting the whole genome",
+        "Leaving out each chromosome",
+        "Calibrating",
+        "Testing variants",
+        "Publishing",
+    ]
+    for stage in stages:
+        done = signalled(signal.SIGKILL, stage, "run", *arguments(small, tmp_path), "--no-report")
+        assert done.returncode == -signal.SIGKILL, (stage, done.stderr)
+        if stage == "Calibrating":
+            assert done.stderr.count("Going on from a snapshot") >= 3
+    assert "Learning the priors" not in done.stderr
+    result = run(tmp_path, geno=small.geno, pheno=small.pheno, covar=small.covar)
+    assert result.traits == small_run.traits
+    assert all(text(result.tables[trait]) == text(path) for trait, path in small_run.tables.items())
+    assert not (tmp_path / "checkpoints").exists()
+
+
+@pytest.mark.parametrize(("engine", "ranks"), [("cavi", 3), ("svi", 1)])
+def test_sigterm_takes_a_snapshot_in_the_middle_of_a_fit(small, tmp_path, engine, ranks):
+    y = read_table(small.pheno)["Y1"]
+    inputs = [
+        "fit",
+        "--geno",
+        small.geno[0],
+        "--pheno",
+        write_table(tmp_path / "p", {"y": 1 * (y > 0)}),
+        "--engine",
+        engine,
+    ]
+    stage, options = "Leaving out each chromosome", {"interval": 1e9, "ranks": ranks}
+    stopped = signalled(signal.SIGTERM, stage, *inputs, "--out", tmp_path / "a", **options)
+    assert (stopped.returncode != 0, stopped.stderr.count("error: stopped by SIGTERM")) == (True, 1)
+    resumed, whole = (signalled(0, "", *inputs, "--out", tmp_path / name, **options) for name in "ab")
+    assert "Going on from a snapshot" in resumed.stderr.partition("Fitting the whole genome")[2]
+    assert (resumed.returncode, whole.returncode) == (0, 0)
+    assert (tmp_path / "a/summary.tsv").read_text() == (tmp_path / "b/summary.tsv").read_text()
+
+
+def test_changed_inputs_do_not_resume(small, small_run, tmp_path, monkeypatch):
+    def stop(*_, **__):
+        raise StoppedError
+
+    pheno = Path(shutil.copy(small.pheno, tmp_path / "p"))
+    write_table(pheno, {name: read_table(small.pheno)[other] for name, other in (("Y1", "Y2"), ("Y2", "Y1"))})
+    inputs = {"geno": small.geno, "pheno": pheno, "covar": small.covar}
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshots, "INTERVAL", 0)
+        patch.setattr("gwas_mpi.api.summaries.write_summaries", stop)
+        with pytest.raises(StoppedError):
+            run(tmp_path / "out", **inputs)
+    shutil.copy(small.pheno, pheno)
+    assert text(run(tmp_path / "out", **inputs).tables["Y1"]) == text(small_run.tables["Y1"])
+    assert "holds work on other inputs or options" in (tmp_path / "out/run.log").read_text()
+
+
+@given(st.lists(st.lists(st.binary(max_size=40), max_size=3), max_size=5), st.floats(0, 1), st.booleans())
+def test_a_ledger_cut_anywhere_keeps_its_whole_records(tmp_path_factory, records, share, zeroed):
+    folder, ends = tmp_path_factory.mktemp("ledger"), []
+    ledger = Ledger(folder, Ranks(), Task())
+    for i, parts in enumerate(records):
+        ledger.put(f"é{i}", parts)
+        ends.append(next(folder.iterdir()).stat().st_size)
+    cut = int(share * max(ends, default=0))
+    for path in folder.iterdir():
+        path.write_bytes(path.read_bytes()[:cut] + b"\xaa\0" * 100 * zeroed)
+    ledger = Ledger(folder, Ranks(), Task())
+    for i, (parts, end) in enumerate(zip(records, ends, strict=True)):
+        assert f"é{i}" in ledger or end > cut
+        assert f"é{i}" not in ledger or [ledger.get(f"é{i}", p, len(parts)) for p in range(len(parts))] == parts
+
+
+@given(st.lists(st.integers(1, 5000), max_size=30), st.integers(1, 40))
+def test_shares_cover_the_work_once(sizes, count):
+    shares = [weighted_share(np.array(sizes, int), index, count) for index in range(count)]
+    assert [item for share in shares for item in share] == list(range(len(sizes)))
+
+
+def test_tasks_of_step_two_merge_to_the_whole(small, small_run, tmp_path, monkeypatch):
+    geno, *_ = (shutil.copy(Path(small.geno[0]).with_suffix(suffix), tmp_path) for suffix in (".bed", ".bim", ".fam"))
+    monkeypatch.chdir(tmp_path)
+    inputs = {"model": small_run.model, "geno": "cohort", **CPU}
+    for task in (1, 2, 4, 5, 7):
+        assert gwas_mpi.test(**inputs, out="a", task=f"{task}/7").tables == {}
+    with pytest.raises(GwasError, match=r"2 of 7 tasks have not finished: 3, 6; run each again, as --task 3/7"):
+        gwas_mpi.merge(out="a", **CPU)
+    with monkeypatch.context() as patch:
+        for name, value in {"MIN": 0, "MAX": 6, "COUNT": 7}.items():
+            patch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+        for number in (2, 5):
+            patch.setenv("SLURM_ARRAY_TASK_ID", str(number))
+            gwas_mpi.test(**inputs, out="b")
+        assert gwas_mpi.test(**inputs, out="own", chr=2).tables
+    gwas_mpi.test(**inputs, out="other", task="3/7", min_mac=5)
+    with pytest.raises(GwasError, match="parts are of 2 different runs"):
+        gwas_mpi.merge(out="a", parts=["a", "b", "other"], **CPU)
+
+    monkeypatch.chdir(tmp_path / "b")
+    monkeypatch.setattr("gwas_mpi.api.scanning.Scan._test_unit", None)  # nothing is tested again
+    merged = gwas_mpi.merge(out="../all", parts=["../a", "."], **CPU)
+    assert all(text(merged.tables[trait]) == text(path) for trait, path in small_run.tables.items())
+    os.utime(geno)
+    with pytest.raises(GwasError, match=r"cohort\.bed: changed or gone"):
+        gwas_mpi.merge(out="../again", parts=["../a", "."], **CPU)
