@@ -8,13 +8,14 @@ from support import cli, codes_of, read_bed, read_table, value_columns, write_be
 import gwas_mpi
 from gwas_mpi import GwasError
 from gwas_mpi.backend.cpu import CpuBackend
+from gwas_mpi.backend.cuda import CudaBackend
 from gwas_mpi.backend.layout import pack
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.groups import read_groups
 from gwas_mpi.montecarlo import validation
 from gwas_mpi.parallel import Ranks
-from gwas_mpi.penalised import newton, tracer
+from gwas_mpi.penalised import hessian, newton, tracer
 from gwas_mpi.penalised.genome import Genome, GroupedPlan
 from gwas_mpi.penalised.penalty import Penalty
 from gwas_mpi.penalised.problem import Fit, Regression
@@ -105,15 +106,18 @@ def test_cross_validation_stops_past_the_least_error(study, tmp_path, monkeypatc
     assert 0 < sparse < best == error.argmin() < len(error) - 3
     np.testing.assert_allclose(np.diff(np.log(paths[0]["lambda"])), np.log(0.01) / 99, rtol=1e-4)
     assert error[sparse] <= error[best] + paths[0]["cv_standard_error"][best] < error[sparse - 1]
+    whole = gwas_mpi.lasso(**study.inputs, traits="Q", cv=5, max_active=50, out=tmp_path / "in one stretch")
+    expected = read_table(whole.paths["Q"])["cv_error"][:-1]
+    np.testing.assert_allclose(error[: len(expected)], expected, rtol=1e-4)
     assert error[0] == pytest.approx(paths[0]["loss"][0], rel=0.02)
     assert paths[0]["loss"][best] < error[best] < 0.75 * error[0]
 
 
-def regression_of(dosages, trait, covariates, penalty):
-    codes = codes_of(dosages)
+def regression_of(dosages, trait, covariates, penalty, backend=None):
+    codes, backend = codes_of(dosages), backend or CpuBackend()
     counts = np.stack([(codes == code).sum(axis=1) for code in range(4)], axis=1)
     plan = GroupedPlan(counts, np.zeros(len(codes), int), penalty)
-    genotypes = GenotypeOperator(CpuBackend(), Ranks(), plan, dosages.shape[1], pack(codes).__getitem__)
+    genotypes = GenotypeOperator(backend, Ranks(), plan, dosages.shape[1], backend.to_device(pack(codes)).__getitem__)
     return Regression(Genome(genotypes, penalty), trait, covariates)
 
 
@@ -146,6 +150,28 @@ def test_awkward_problems_meet_the_kkt_conditions(seed, binary, mix, missing):
             assert objective.violation(b, c, point.lambda_) < 1e-3 + 2e-6 / point.lambda_
     assert len(point.variants) <= 6
     assert point.held_out_loss == pytest.approx(objective.losses(b, c)[weights == 0].mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_remembering_gram_matrices_changes_nothing(study, monkeypatch, cuda_visible, device):
+    monkeypatch.setattr(hessian, "LARGE", 0)
+    rng, dosages = np.random.default_rng(0), study.dosages[6:66, :300]
+    dosages, curvature = dosages[np.nanstd(dosages, axis=1) > 0], rng.uniform(0.1, 0.25, 300)
+    with cuda_visible():
+        backend, found = CpuBackend() if device == "cpu" else CudaBackend(0), []
+        trait, covariates = Trait("y", curvature, False), study.covariates[1:, :300]
+        regression = regression_of(dosages, trait, covariates, Penalty(np.arange(len(dosages) + 1)), backend)
+        for remember in (False, True):
+            hessians = hessian.Hessians(regression)
+            hessians.may_remember = remember
+            for variants in (np.arange(5, 45), np.delete(np.arange(50), [9, 20])):
+                out = backend.empty((len(variants),) * 2, np.float32)
+                hessians.make(variants, regression.genome.fetch(variants), curvature, False, out)
+            found.append(backend.to_host(out))
+    np.testing.assert_array_equal(*found)
+    x, basis = standardised(dosages[variants])[0] * curvature**0.5, study.covariates[:, :300] * curvature**0.5
+    x -= x @ np.linalg.pinv(basis) @ basis
+    np.testing.assert_allclose(found[0], x @ x.T, atol=0.03 * (x**2).sum(axis=1).max())
 
 
 def test_a_fit_says_when_it_falls_short(study, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from gwas_mpi.api.loading import count_codes, load_genotypes
 from gwas_mpi.backend.layout import MISSING, alt_mean, dosage_variance
@@ -15,7 +16,7 @@ from gwas_mpi.io.memory import free_memory
 from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.options.common import Filters
 from gwas_mpi.options.penalised import Candidates
-from gwas_mpi.penalised.genome import Genome, GroupedPlan
+from gwas_mpi.penalised.genome import Genome, GroupedPlan, in_runs
 from gwas_mpi.penalised.penalty import Penalty
 from gwas_mpi.penalised.problem import MAX_GROUP, TraitError
 from gwas_mpi.session import Session
@@ -39,22 +40,20 @@ class GenomeSource:
         session.count({"variants genotyped": len(files.variants)} | counts)
         if files.has_dosages:
             log.info("Each dosage is taken at its nearest hard call")
-        self._candidates = np.flatnonzero(kept)
+        self._candidates = np.flatnonzero(kept).astype(np.int32)
         self._group: np.ndarray | None = None
         if options.groups:
             group, self._names = read_groups(options.groups, files.variants)
             self._group = group if options.mix < 1 else None
+        pa.default_memory_pool().release_unused()  # reading a million variants' names leaves over 100 MB there
 
     def load(self, keep: np.ndarray, heading: str) -> Loaded:
         """For the samples that `keep` marks. Variants lie by chromosome, or by group, and else in the files' order."""
-        session, subset, options = self._session, SampleSubset(keep), self._options
+        session, subset = self._session, SampleSubset(keep)
         with session.progress.stage("Checking variants"):
             counts = count_codes(session, self._files, self._candidates, subset)
-        alleles = 2 * (subset.n_samples - counts[:, MISSING])
-        minor = np.rint(alleles / 2 * (1 - np.abs(1 - alt_mean(counts))))
-        usable = dosage_variance(counts) > 0
-        left = {"samples": subset.n_samples, "variants that vary": int(usable.sum())}
-        usable &= (minor >= options.min_mac) & (minor >= options.min_maf * alleles * (1 - 1e-12))
+        varies, usable = in_runs(dosage_variance, counts) > 0, in_runs(self._common_enough, counts)
+        left, usable = {"samples": subset.n_samples, "variants that vary": int(varies.sum())}, usable & varies
         if not usable.any():
             raise TraitError("no variant that varies in its samples is left, after --min-maf and --min-mac")
         chosen = np.flatnonzero(usable)
@@ -63,17 +62,28 @@ class GenomeSource:
         session.count(left, heading)
         index, counts = self._candidates[chosen[order]], counts[chosen[order]]
         plan = GroupedPlan(counts, np.zeros(len(index), np.int8), penalty)
-        del alleles, minor, usable, chosen, order
+        del chosen, order
         with session.progress.stage("Reading genotypes"):
             budgeted = replace(session, memory=self._budget(subset) if session.memory is None else session.memory)
             genotypes = load_genotypes(budgeted, self._files, index, subset, plan, 0, False)
         return Loaded(Genome(genotypes, penalty), index)
 
+    def _common_enough(self, counts: np.ndarray) -> np.ndarray:
+        alleles = 2 * (counts.sum(axis=1) - counts[:, MISSING])
+        minor = np.rint(alleles / 2 * (1 - np.abs(1 - alt_mean(counts))))
+        return (minor >= self._options.min_mac) & (minor >= self._options.min_maf * alleles * (1 - 1e-12))
+
     def _budget(self, subset: SampleSubset) -> int:
         """A lasso keeps far less beside the genotypes than a mixed model does."""
         sharing = len(self._session.ranks.gather_on_node(None))
         free = self._session.backend.free_memory(sharing) or free_memory() // sharing
-        return max(0, int(0.95 * free) - _WORKING_BYTES - _BYTES_A_SAMPLE * subset.n_samples)
+        return max(
+            0,
+            int(0.95 * free)
+            - _WORKING_BYTES
+            - 3 * self._session.backend.workspace_bytes
+            - _BYTES_A_SAMPLE * subset.n_samples,
+        )
 
     def _arrange(self, index: np.ndarray) -> tuple[np.ndarray, Penalty]:
         options = self._options

@@ -61,6 +61,8 @@ class DescentKernels:
 
     screen_cells: int
     """Residuals times variants that are worth screening at a time."""
+    workspace_bytes: int
+    """Of the Hessians and packed rows of the models that are worth solving side by side."""
 
     @abstractmethod
     def predict(

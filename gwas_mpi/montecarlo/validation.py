@@ -1,7 +1,7 @@
 """Cross-validation of a lasso path. A fold is a replicate."""
 
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from gwas_mpi.progress import Progress
 
 _FIRST_STRETCH, MOST_ACTIVE = 200, 3000
 _PAST_THE_BEST = 3
+_POINT = [field.name for field in fields(Point)]
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def cross_validate(subject: Subject, fit: Fit, n_folds: int, progress: Progress)
         if open_ended:  # the point at which `max_active` stopped it is off the grid
             new = [point for point in new if np.isclose(point.lambda_, grid[len(points) :], 1e-9, 0).any()]
         if new:
-            routine = partial(_fold, lambdas=[point.lambda_ for point in new], n_folds=n_folds)
+            routine = partial(_fold, lambdas=[point.lambda_ for point in new], n_folds=n_folds, earlier=folds[-1:])
             folds.append(run_replicates(subject, routine, n_folds, progress))
         points, validation = points + new, _summarise(folds)
         ahead = grid[len(points) :][: _steps_ahead(validation)].tolist()
@@ -55,14 +56,14 @@ def cross_validate(subject: Subject, fit: Fit, n_folds: int, progress: Progress)
         if not open_ended or path.cut_short or not ahead or (was_stopped and stretch.max_active == MOST_ACTIVE):
             return replace(path, points=points), validation
         stretch = Fit(lambdas=ahead, max_active=min((stretch.max_active or 0) * (1 + was_stopped), MOST_ACTIVE))
-        path = solve(regression, [stretch])[0]
+        path = solve(regression, [replace(stretch, start=points[-1])])[0]
 
 
 def _summarise(stretches: list[list[Result]]) -> Validation:
     if not stretches:
         return Validation(*np.zeros((3, 0)))
     losses, converged = (
-        np.hstack([[fold[key] for fold in folds] for folds in stretches]) for key in ("loss", "converged")
+        np.hstack([[fold[key] for fold in folds] for folds in stretches]) for key in ("losses", "flags")
     )
     sizes = [fold["n"] for fold in stretches[0]]
     error = np.average(losses, axis=0, weights=sizes)
@@ -80,10 +81,13 @@ def _steps_ahead(validation: Validation) -> int | None:
     return _PAST_THE_BEST + int(np.clip((error[-2] - error[-1]) / bend + 0.5, 0, 1e6))
 
 
-def _fold(replicate: Replicate, lambdas: list[float], n_folds: int) -> Generator[Fit, Any, dict[str, Any]]:
+def _fold(
+    replicate: Replicate, lambdas: list[float], n_folds: int, earlier: list[list[Result]]
+) -> Generator[Fit, Any, dict[str, Any]]:
     held_out = replicate.subject.families.split(replicate.rng_of(0), n_folds) == replicate.index
-    path = yield Fit(weights=~held_out, lambdas=lambdas, held_out=held_out)
-    loss, converged = np.full(len(lambdas), np.nan), np.ones(len(lambdas), bool)
+    start = Point(**{name: earlier[0][replicate.index][name] for name in _POINT}) if earlier else None  # type: ignore[arg-type]
+    path = yield Fit(weights=~held_out, lambdas=lambdas, held_out=held_out, start=start)
+    losses, flags = np.full(len(lambdas), np.nan), np.ones(len(lambdas), bool)
     for k, point in enumerate(path.points):
-        loss[k], converged[k] = point.held_out_loss, point.converged
-    return {"loss": loss, "converged": converged, "n": held_out.sum()}
+        losses[k], flags[k] = point.held_out_loss, point.converged
+    return {"losses": losses, "flags": flags, "n": held_out.sum()} | (vars(path.points[-1]) if path.points else {})

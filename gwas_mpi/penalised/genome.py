@@ -1,13 +1,13 @@
 """All variants, standardised and sharded by whole groups, and the passes over them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from gwas_mpi.backend.descent import Screened
-from gwas_mpi.backend.layout import BLOCK, HET, HOM_ALT, MISSING, UNIT, Array, alt_mean, dosage_variance
+from gwas_mpi.backend.layout import BLOCK, HET, HOM_ALT, MISSING, UNIT, Array, alt_mean, dosage_variance, imputed_tables
 from gwas_mpi.backend.operator import GenotypeOperator, VariantPlan
 from gwas_mpi.penalised.penalty import Penalty
 
@@ -16,11 +16,25 @@ _MAX_ROWS = 256
 """Residuals in one pass."""
 
 
+def in_runs(function: Callable[[np.ndarray], np.ndarray], counts: np.ndarray) -> np.ndarray:
+    """`function` of each variant's counts. Every rank does this for all variants, so its temporaries are kept small."""
+    return np.concatenate([function(counts[start : start + 2**15]) for start in range(0, len(counts), 2**15)])
+
+
 @dataclass(frozen=True)
 class GroupedPlan(VariantPlan):
     """Variants that lie group by group, in one segment."""
 
     penalty: Penalty
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        """With missing calls at exactly the mean, and not as the tables round them."""
+        return in_runs(alt_mean, self.counts)
+
+    @cached_property
+    def tables(self) -> np.ndarray:
+        return imputed_tables(self.mean)
 
     @cached_property
     def block_edges(self) -> np.ndarray:
@@ -40,11 +54,11 @@ class Genome:
     """Variants are global places in the plan. Every method that reads genotypes is collective."""
 
     def __init__(self, genotypes: GenotypeOperator, penalty: Penalty) -> None:
-        """Every variant must vary."""
+        """`genotypes` follows a `GroupedPlan` of this `penalty`, in which every variant varies."""
         self.genotypes, self.penalty = genotypes, penalty
         self.backend, self.ranks, self.n_samples = genotypes.backend, genotypes.ranks, genotypes.n_samples
         counts, self._shard = genotypes.plan.counts, genotypes.shard
-        self.mean, self.scale = alt_mean(counts), dosage_variance(counts) ** -0.5
+        self.mean, self.scale = genotypes.plan.mean, in_runs(dosage_variance, counts) ** -0.5
         """A standardised variant is (dosage - mean) * scale."""
         self.n_passes = 0
         self._first_group, self._stop_group = penalty.group_of(np.array([self._shard.start, self._shard.stop]))

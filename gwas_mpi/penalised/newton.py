@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gwas_mpi.penalised.hessian import Hessians
 from gwas_mpi.penalised.problem import TOLERANCE
 from gwas_mpi.penalised.workspace import Slot, Steps
 
@@ -16,8 +17,8 @@ _LOSS_NOISE = 2e-6
 class Newton:
     """The slot always holds the evaluation of its current effects and coefficients."""
 
-    def __init__(self, slot: Slot, binary: bool) -> None:
-        self.slot, self._binary = slot, binary
+    def __init__(self, slot: Slot, hessians: Hessians, binary: bool) -> None:
+        self.slot, self._hessians, self._binary = slot, hessians, binary
         self.lambda_, self.violation, self.converged = 0.0, 0.0, False
         self._contraction = 0.01
         """Of the violation in a step. The quadratic is not worth solving much better than it fits."""
@@ -28,7 +29,7 @@ class Newton:
 
     def start(self) -> Steps:
         yield "evaluate"
-        self._profile = self.slot.workspace.refresh_hessian(self.slot)
+        self._profile = self.slot.workspace.refresh_hessian(self.slot, self._hessians, afresh=False)
 
     def solve(self, lambda_: float) -> Steps:
         slot, tolerance = self.slot, max(TOLERANCE * lambda_, LEAST_TOLERANCE)
@@ -44,7 +45,7 @@ class Newton:
             if self.violation > tolerance:
                 self._contraction = min(max(self.violation / before, 0.01), 0.1)
             if self._binary and age > 2 and self.violation > max(0.5 * before, tolerance):
-                self._profile, age = slot.workspace.refresh_hessian(slot), 0
+                self._profile, age = slot.workspace.refresh_hessian(slot, self._hessians, afresh=True), 0
         self.converged = self.violation <= tolerance
 
     def aim(self, n_active: int, guess: float, low: float, high: float) -> Steps:

@@ -39,6 +39,8 @@ class Fit:
     """Stands in for the trait's own."""
     held_out: np.ndarray | None = None
     """Marks the samples whose mean loss each point reports."""
+    start: "Point | None" = None
+    """A solution at a larger lambda, or for similar samples, to go on from. Its lambda stands for `lambda_max`."""
 
     def check(self, regression: "Regression") -> None:
         check_rows(regression, "Fit", weights=self.weights, values=self.values, held_out=self.held_out)
@@ -46,6 +48,7 @@ class Fit:
         rules = [
             (len(lambdas) or self.max_active, "give lambdas or max_active"),
             (np.isfinite(lambdas).all() and (np.diff(lambdas, append=0) < 0).all(), "lambdas must descend, above 0"),
+            (not self.start or (len(lambdas) and not self.relative), "a start needs absolute lambdas"),
             (self.max_active is None or 1 <= self.max_active <= MAX_ACTIVE, f"max_active must be 1 to {MAX_ACTIVE:,}"),
             (weights is None or 0 <= np.min(weights) <= np.max(weights) > 0, "weights must not be negative, or all 0"),
             (values is None or not regression.trait.binary or np.isin(values, (0, 1)).all(), "values must be 0 or 1"),

@@ -5,11 +5,12 @@ from itertools import islice
 
 import numpy as np
 
+from gwas_mpi.penalised.hessian import LARGE
 from gwas_mpi.penalised.problem import Fit, Path, Regression
 from gwas_mpi.penalised.tracer import Tracer
 from gwas_mpi.penalised.workspace import Workspace
 
-_WORKSPACE_BYTES = 2**28
+_REMEMBERED_BYTES = 2**29
 
 
 def solve(regression: Regression, fits: Sequence[Fit]) -> list[Path]:
@@ -22,7 +23,10 @@ def solve(regression: Regression, fits: Sequence[Fit]) -> list[Path]:
     first = True
     while True:
         running = [tracer for tracer in mine if not tracer.path]
-        waves = _waves(running, n_samples * ranks.size)
+        waves = _waves(running, n_samples * ranks.size, genome.backend.workspace_bytes)
+        sizes = np.array([tracer.frontier.size for tracer in running], int)
+        for tracer, size, taken in zip(running, sizes, np.cumsum(4 * sizes**2), strict=True):
+            tracer.hessians.may_remember = size > LARGE and taken <= _REMEMBERED_BYTES
         if not (n_waves := max(ranks.gather(len(waves)))):
             break
         for wave in waves + [[]] * (n_waves - len(waves)):
@@ -44,14 +48,14 @@ def solve(regression: Regression, fits: Sequence[Fit]) -> list[Path]:
     return [paths[i % ranks.size][i // ranks.size] for i in range(len(fits))]
 
 
-def _waves(tracers: Sequence[Tracer], n_samples: int) -> list[list[Tracer]]:
+def _waves(tracers: Sequence[Tracer], n_samples: int, most_bytes: int) -> list[list[Tracer]]:
     """Runs of `tracers` whose Hessians and packed rows are worth holding at once."""
     waves: list[list[Tracer]] = []
-    taken = _WORKSPACE_BYTES
+    taken = most_bytes
     for tracer in tracers:
         size = tracer.frontier.size
         needed = size * (4 * size + n_samples // 4) + 20 * n_samples
-        if taken + needed > _WORKSPACE_BYTES:
+        if taken + needed > most_bytes:
             waves.append([])
             taken = 0
         waves[-1].append(tracer)

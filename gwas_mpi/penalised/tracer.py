@@ -8,6 +8,7 @@ from gwas_mpi.logistic import log_loss
 from gwas_mpi.options.penalised import MAX_ACTIVE
 from gwas_mpi.penalised.frontier import MAX_WORKING, Frontier
 from gwas_mpi.penalised.genome import Best
+from gwas_mpi.penalised.hessian import Hessians
 from gwas_mpi.penalised.newton import LEAST_TOLERANCE, Newton
 from gwas_mpi.penalised.problem import MAX_GROUP, TOLERANCE, Fit, Path, Point, Regression
 from gwas_mpi.penalised.workspace import Slot, Steps
@@ -49,22 +50,42 @@ class Tracer:
             values = values - self._removed @ basis
             self._unit = float(values.std()) or 1.0
         self.outcomes = (values / self._unit).astype(np.float32)
+        self.hessians = Hessians(regression)
         self.trials: list[Trial] = []
         self.path: Path | None = None
         self._points: list[Point] = []
         self._null = self._start = (np.zeros(0, np.int64), np.zeros(0), start)
         self._lambda_max = self._guess = np.inf
         self._depth = _DEPTH
+        if fit.start and len(fit.start.variants):
+            self._resume(fit.start)
+
+    def _resume(self, point: Point) -> None:
+        genome, covariates = self._regression.genome, point.covariates.copy()
+        covariates[0] += point.beta @ genome.mean[point.variants]
+        coefficients = np.linalg.lstsq(self._regression.transform.T, covariates)[0] - self._removed
+        self._start = (
+            point.variants,
+            point.beta / genome.scale[point.variants] / self._unit,
+            coefficients / self._unit,
+        )
+        self._lambda_max = point.lambda_ / self._unit
+        self.frontier.groups = np.unique(genome.penalty.group_of(point.variants))
 
     def advance(self, slot: Slot) -> Steps:
         """Makes the next `trials`."""
-        fit, frontier, newton, self.trials = self._fit, self.frontier, Newton(slot, self._regression.trait.binary), []
+        fit, frontier, newton, self.trials = (
+            self._fit,
+            self.frontier,
+            Newton(slot, self.hessians, self._regression.trait.binary),
+            [],
+        )
         at_null = self._lambda_max == np.inf or (fit.relative and not self._points)
         variants, effects, slot.coefficients[:] = self._null if at_null else self._start
         slot.effects[np.searchsorted(slot.variants, variants)] = effects
         yield from newton.start()
-        if not len(slot.variants):
-            yield from newton.solve(0.0)
+        if frontier.outside == np.inf:  # the first pass needs only a residual
+            yield from newton.solve(0.0 if at_null else self._lambda_max)
             self._null = (slot.variants, slot.effects.copy(), slot.coefficients.copy())
             return self._note(newton, wanted=False)
         if at_null:
@@ -115,7 +136,7 @@ class Tracer:
 
     def review(self, found: list[Best]) -> None:
         """Takes a pass's findings for each of the `trials`. Either sets `path`, or chooses the next working set."""
-        frontier, n_before, first = self.frontier, len(self._points), not len(self.frontier.groups)
+        frontier, n_before, first = self.frontier, len(self._points), self.frontier.outside == np.inf
         unsettled = [(best, trial.point.lambda_ / self._unit) for best, trial in zip(found, self.trials, strict=True)]
         for trial, best in zip(self.trials, found, strict=True):
             point, highest = (
@@ -144,9 +165,10 @@ class Tracer:
         if frontier.stalls > _MAX_STALLS:
             return self._finish(f"at lambda {point.lambda_:.4g}, the KKT check of the genome kept failing")
         self._guess = unsettled[-1][1]
-        if first:
+        if first and not len(active):
             enough = np.cumsum(self._regression.genome.penalty.sizes[best.groups]) > (self._fit.max_active or 0)
             self._guess = best.scores[enough].max(initial=0)
 
     def _finish(self, cut_short: str | None) -> None:
         self.path, self.trials = Path(self._points, float(self._unit * self._lambda_max), cut_short), []
+        self.hessians = Hessians(self._regression)  # frees what they remember

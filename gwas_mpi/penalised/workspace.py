@@ -11,7 +11,7 @@ import numpy as np
 
 from gwas_mpi.backend.descent import Quadratics, Responses, WorkingSets
 from gwas_mpi.backend.layout import Array, padded
-from gwas_mpi.penalised.hessian import Profile, approximate_hessian
+from gwas_mpi.penalised.hessian import Hessians, Profile
 from gwas_mpi.penalised.penalty import Penalty
 from gwas_mpi.penalised.problem import Regression
 
@@ -91,13 +91,13 @@ class Workspace:
         hessians = backend.empty((int(self._offsets[-1]),), np.float32)
         self._quadratics = Quadratics(hessians, put(self._offsets, np.int64), self._sets.edges, put(size), put(shares))
 
-    def refresh_hessian(self, slot: Slot) -> Profile:
+    def refresh_hessian(self, slot: Slot, hessians: Hessians, afresh: bool) -> Profile:
         """At the model's last evaluation."""
         m, n = slot.model, len(slot.variants)
         rows = self._sets.row[self._edges[m] : self._edges[m + 1]]
         out = self._quadratics.hessians[self._offsets[m] : self._offsets[m + 1]].reshape(n, n)
         curvature = slot.row("curvatures").astype(np.float64)
-        return approximate_hessian(self.regression, slot.variants, self._sets.codes[rows], curvature, out)
+        return hessians.make(slot.variants, self._sets.codes[rows], curvature, afresh, out)
 
     def run(self, routines: Sequence[Steps]) -> None:
         """Runs one generator for each slot, to its end."""

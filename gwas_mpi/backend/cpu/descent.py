@@ -12,6 +12,7 @@ class CpuDescent(DescentKernels):
     """Part of the CPU backend."""
 
     screen_cells = 2**17
+    workspace_bytes = 2**26
     _n_threads: int
 
     def predict(

@@ -12,6 +12,7 @@ class CudaDescent(Launcher, DescentKernels):
     """Part of the CUDA backend."""
 
     screen_cells = 2**23
+    workspace_bytes = 2**29
 
     def predict(
         self,
