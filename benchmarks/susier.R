@@ -22,7 +22,8 @@ if (arguments[1] == "n3") {
         y <- y - mean(y)
         XtX <- crossprod(X) - length(y) * tcrossprod(colMeans(X))
         susie_suff_stat(XtX, drop(crossprod(X, y)), sum(y^2), length(y))
-      }
+      },
+      gcFirst = FALSE
     )[["elapsed"]]
     report(sub("\\.calls$", "", basename(path)), fit, seconds)
   }

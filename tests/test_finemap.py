@@ -1,6 +1,8 @@
 """`finemap` on files, and the locus designs of `simulate`."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pgenlib
@@ -108,6 +110,17 @@ def test_dosages_in_a_file_give_what_they_give_as_an_array(study, tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["counts"]["credible sets"] == 1
 
 
+def test_rare_variants_can_be_barred_and_an_outlier_is_warned_of(study, tmp_path):
+    calls, y = read_bed(study.geno[0])[0], np.random.default_rng(1).normal(size=2003)
+    maf = 0.5 - np.abs(np.nanmean(calls[:300], axis=1) / 2 - 0.5)
+    y += 2 * (np.abs(calls[maf.argmin()] - np.nanmedian(calls[maf.argmin()])) > 0)
+    y[0] = 12
+    options = {"geno": study.geno, "pheno": write_table(tmp_path / "y.tsv", {"Y": y}), "region": "1:1-130000000"}
+    assert read_table(finemap(tmp_path / "all", **options).tables["Y"])["pip"][maf < 0.05].sum() > 0.95
+    assert not read_table(finemap(tmp_path, **options, min_maf=0.05).tables["Y"])["pip"][maf < 0.05].any()
+    assert "Y has a value 11 standard deviations from its mean" in (tmp_path / "run.log").read_text()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -140,3 +153,10 @@ def test_locus_designs_give_the_effects_that_they_record(study, tmp_path, inheri
     assert balanced == (inheritance == "dominance")
     assert [(traits["Y2"] == status).sum() for status in (0, 1)] == [150, 150]
     assert genetic["Y2"][traits["Y2"] == 1].mean() > 0.15
+
+
+def test_the_manual_example_runs(capsys):
+    manual = Path(__file__).parents[1] / "docs/finemapping.md"
+    exec(re.search(r"```python\n(.*?)```", manual.read_text(), re.DOTALL)[1], {})
+    members, pip, effect = capsys.readouterr().out.split()
+    assert (members, float(pip), float(effect)) == ("[7]", pytest.approx(1), pytest.approx(0.4, abs=0.1))

@@ -168,6 +168,15 @@ def test_null_loci_give_almost_no_sets_even_for_a_rare_disease(method):
     assert sum(len(finemap(x, y, method=method).sets) for y in traits) <= 1
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_variant_that_explains_everything_is_the_only_set(method):
+    x = draw_genotypes(np.random.default_rng(9), 1000, 40)
+    for y in (1.5 * x[:, 7], x[:, 7] > 0):
+        found = finemap(x, y, method=method)
+        assert ([members.tolist() for members in found.sets], found.converged) == ([[7]], True)
+        assert 1.49 < found.additive_effect[7] < 20
+
+
 @given(st.integers(0, 10**6), st.sampled_from(METHODS), st.booleans(), st.integers(1, 40), st.floats(0, 3))
 def test_results_ignore_units_order_and_samples_without_the_trait(seed, method, binary, n_variants, size):
     rng = np.random.default_rng(seed)

@@ -125,12 +125,14 @@ def test_steps_are_adams(backend):
 def test_products_with_the_features_of_dosages(backend, n_variants, n_padded):
     rng, put = np.random.default_rng(2), backend.to_device
     levels = np.maximum(rng.integers(-500, 2 * LEVEL + 1, (n_variants, n_padded)), -1)
-    centre, rows, effects = rng.random((n_variants, 2)), rng.normal(size=(3, n_padded)), rng.normal(size=(4, 2))
+    centre, rows, effects = rng.random((n_variants, 2)), rng.normal(size=(6, n_padded)), rng.normal(size=(4, 2))
     index, called = rng.integers(n_variants, size=4), levels >= 0
     a, d = (levels / LEVEL - centre[:, :1]) * called, (1 - np.abs(levels / LEVEL - 1) - centre[:, 1:]) * called
     about = (put(levels, np.int16), put(centre, np.float32))
-    sums = backend.to_host(backend.feature_sums(*about, put(rows, np.float32)))
+    sums = backend.to_host(backend.feature_sums(*about, put(rows, np.float32), True))
     np.testing.assert_allclose(sums, [rows @ x.T for x in (a, d, a * a, a * d, d * d, called)], atol=1e-3)
+    plain = backend.to_host(backend.feature_sums(*about, put(rows, np.float32), False))
+    np.testing.assert_allclose(plain, [rows @ a.T, rows @ d.T], atol=1e-3)
     combined = backend.to_host(backend.combine_features(*about, put(index, np.int32), put(effects, np.float32)))
     np.testing.assert_allclose(combined, effects[:, 0] @ a[index] + effects[:, 1] @ d[index], atol=1e-5)
 

@@ -1,7 +1,5 @@
 """`finemap`: forms loci, fits each for its traits, and writes inclusion probabilities and credible sets."""
 
-import contextlib
-import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from gwas_mpi.api.finemapping_loci import Job, list_jobs
-from gwas_mpi.api.finemapping_traits import AdjustedTraits
+from gwas_mpi.api.finemapping_traits import AdjustedTraits, find_model
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.networks import exercise
 from gwas_mpi.backend.selfcheck import verify
 from gwas_mpi.errors import GwasError, few
-from gwas_mpi.finemapping.likelihoods import Baseline
+from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.posterior import Posterior
 from gwas_mpi.finemapping.solver import Problem, Solver
-from gwas_mpi.io import credible_sets, model_file, results
+from gwas_mpi.io import credible_sets, results
 from gwas_mpi.io.associations import read_associations
 from gwas_mpi.io.filters import filter_samples, filter_variants
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.memory import free_memory
-from gwas_mpi.io.output import RECORD, SharedFiles, fingerprint
+from gwas_mpi.io.output import SharedFiles, fingerprint
 from gwas_mpi.options import parse
 from gwas_mpi.options.common import Filters
 from gwas_mpi.options.finemapping import Finemapping, Regions, Sources
@@ -37,7 +35,6 @@ Result = dict[str, np.ndarray]
 """A `Posterior`'s arrays."""
 _BATCH_BYTES = 2**28
 _BATCH_JOBS = 256
-_BASELINE_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ class FinemapStep:
             raise GwasError(
                 f"--hits: {regions.hits} has no association table; give the output folder of `run` or `test`"
             )
-        model = _find_model(regions, sources)
+        model = find_model(regions, sources)
         samples, sample_counts = filter_samples(files.samples, filters)
         kept, variant_counts = filter_variants(files.variants, filters, Testing(region=regions.region))
         wanted = list(associations) if regions.hits else None
@@ -120,7 +117,7 @@ class FinemapStep:
         sharing = len(session.ranks.gather_on_node(None))
         free = session.memory or session.backend.free_memory(sharing) or free_memory() // sharing
         free, largest = min(session.ranks.gather(free)), max(self.jobs, key=self._bytes, default=None)
-        self._batch_bytes = min(_BATCH_BYTES, free // 2)
+        self._batch_bytes, self._baseline_bytes = min(_BATCH_BYTES, free // 2), free_memory() // sharing // 4
         if largest and self._bytes(largest) > free:
             raise GwasError(
                 f"the locus {largest.region} has {len(largest.variants):,} variants and needs "
@@ -150,7 +147,7 @@ class FinemapStep:
                 variants, genotypes = job.variants, self._read(job.variants)
             if (key := (job.trait, job.chromosome)) not in self._baselines:
                 kept = {other: b for other, b in self._baselines.items() if other[1] == job.chromosome}
-                self._baselines = kept if sum(b.basis.nbytes for b in kept.values()) < _BASELINE_BYTES else {}
+                self._baselines = kept if sum(b.basis.nbytes for b in kept.values()) < self._baseline_bytes else {}
                 self._baselines[key] = self._traits.baseline(*key)
             yield Problem(genotypes, self._baselines[key], job.core)
 
@@ -158,10 +155,8 @@ class FinemapStep:
         backend, files, subset = self._session.backend, self._files, self._traits.subset
         if not files.has_dosages:
             return backend.to_device(files.read(variants, subset))
-        levels, step = (
-            backend.empty((len(variants), 4 * subset.row_bytes), np.int16),
-            max(16, 2**21 // subset.row_bytes),
-        )
+        levels = backend.empty((len(variants), 4 * subset.row_bytes), np.int16)
+        step = max(16, 2**20 // subset.row_bytes)
         for start in range(0, len(variants), step):
             run = slice(start, start + step)
             levels[run] = backend.to_device(files.read_dosages(variants[run], subset).levels)
@@ -190,20 +185,3 @@ class FinemapStep:
         session.record.update(failed=self._traits.failed, not_converged=unsettled)
         tables, sets = ({t: session.output.path / n for t, n in names.items()} for names in (self._tables, self._sets))
         return FinemapResult(tables, sets, self._traits.failed)
-
-
-def _find_model(regions: Regions, sources: Sources) -> model_file.ModelReader | None:
-    """The model named, or else the one in the folder of hits, or the one that `test` took to find them."""
-    path = sources.model
-    if regions.hits and not path and not sources.no_model:
-        candidates = [regions.hits / model_file.NAME]
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads((regions.hits / RECORD).read_text())
-            tested = record if record["command"] == "test" else record["earlier"]["test"]
-            candidates.append(Path(tested["options"]["model"]))
-        path = next((candidate for candidate in candidates if candidate.exists()), None)
-    if not path and not sources.pheno:
-        raise GwasError("give the traits: --model, or --pheno with any --covar")
-    if not path and not sources.no_model:
-        log.info("Without --model, only the covariates guard against relatives and ancestry")
-    return model_file.ModelReader(path) if path else None

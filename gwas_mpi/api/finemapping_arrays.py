@@ -12,7 +12,7 @@ from gwas_mpi.backend import open_backend
 from gwas_mpi.backend.networks import exercise
 from gwas_mpi.backend.selfcheck import verify
 from gwas_mpi.errors import GwasError
-from gwas_mpi.finemapping.likelihoods import Baseline
+from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.posterior import Posterior
 from gwas_mpi.finemapping.solver import Problem, Solver
 from gwas_mpi.io.matrix import encode

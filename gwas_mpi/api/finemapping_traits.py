@@ -1,23 +1,44 @@
 """The traits of `finemap`, from tables or a stored model, and what each is adjusted for."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from gwas_mpi.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.errors import GwasError, few
-from gwas_mpi.finemapping.likelihoods import Baseline
-from gwas_mpi.io.model_file import ModelReader, StoredGroup
+from gwas_mpi.finemapping.baseline import Baseline
+from gwas_mpi.io.model_file import NAME, ModelReader, StoredGroup
+from gwas_mpi.io.output import read_record
 from gwas_mpi.io.samples import Samples
 from gwas_mpi.io.study import read_study
 from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.mixed.screening import MIN_DEGREES_OF_FREEDOM, unusable_traits, why_unusable
-from gwas_mpi.options.finemapping import Sources
+from gwas_mpi.options.finemapping import Regions, Sources
 from gwas_mpi.traits import Trait
 
 log = logging.getLogger(__name__)
+_OUTLIER = 8
+
+
+def find_model(regions: Regions, sources: Sources) -> ModelReader | None:
+    """The model named, or else the one in the folder of hits, or the one that `test` took to find them."""
+    path = sources.model
+    if regions.hits and not path and not sources.no_model:
+        candidates = [regions.hits / NAME]
+        with contextlib.suppress(KeyError, TypeError):
+            record = read_record(regions.hits)
+            tested = record if record["command"] == "test" else record["earlier"]["test"]
+            candidates.append(Path(tested["options"]["model"]))
+        path = next((candidate for candidate in candidates if candidate.exists()), None)
+    if not path and not sources.pheno:
+        raise GwasError("give the traits: --model, or --pheno with any --covar")
+    if not path and not sources.no_model:
+        log.info("Without --model, only the covariates guard against relatives and ancestry")
+    return ModelReader(path) if path else None
 
 
 class AdjustedTraits:
@@ -66,6 +87,10 @@ class AdjustedTraits:
             raise GwasError(f"{model.path if model else options.pheno}: no trait can be analysed; {few(reasons, 2)}")
         for name, reason in self.failed.items():
             log.warning("%s is left out: %s", name, reason)
+        for trait in (self._traits[name] for name in self.names if not self._traits[name].binary):
+            if (far := np.abs(trait.less(np.zeros(1))).max() / np.nanstd(trait.values)) > _OUTLIER:
+                advice = "which can give false sets among rare genotypes; consider --inverse-normal"
+                log.warning("%s has a value %.0f standard deviations from its mean, %s", trait.name, far, advice)
         self.subset = SampleSubset(keep)
 
     def _spread(self, name: str, rows: np.ndarray, fill: float = 0.0) -> np.ndarray:

@@ -71,10 +71,11 @@ class NetworkKernels(ABC):
         """
 
     @abstractmethod
-    def feature_sums(self, levels: Array, centre: Array, rows: Array) -> Array:
-        """float64 [6, n_rows, n_variants]: float32 `rows` times a, d, aa, ad, dd and the indicator of a call.
+    def feature_sums(self, levels: Array, centre: Array, rows: Array, moments: bool) -> Array:
+        """float64 [2, n_rows, n_variants]: float32 `rows` times a and d.
 
-        a and d are the features of int16 `levels` [n_variants, n_padded].
+        a and d are the features of int16 `levels` [n_variants, n_padded]. With `moments` there are four more sums:
+        of aa, ad, dd and the indicator of a call.
         """
 
     @abstractmethod
@@ -101,7 +102,7 @@ def exercise(backend: "Backend") -> dict[str, np.ndarray]:
     results = {
         "a network's fit": networks.fit,
         "a network's weights": networks.shared[:, VALUE],
-        "sums of dosages": backend.feature_sums(levels, centre, floats(2, 512)),
+        "sums of dosages": backend.feature_sums(levels, centre, floats(2, 512), True),
         "a combination of dosages": backend.combine_features(levels, centre, integers([3, 0]), floats(2, 2)),
     }
     return {name: backend.to_host(array) for name, array in results.items()}

@@ -131,23 +131,24 @@ class _Dosages(Features):
         # The second round finds what float32 lost of the means, so that a constant variant has no variance.
         for _ in range(2):
             self._centres = backend.to_device(self.mean.T, np.float32)
-            sums = self._sums(observed[None])[:, 0]
+            sums = self._sums(observed[None], True)[:, 0]
             shift = sums[:2] / np.maximum(sums[5], 1)
             self.mean = self.mean.astype(np.float32) + shift
         self._centres, self.n_called = backend.to_device(self.mean.T, np.float32), np.rint(sums[5]).astype(np.int32)
         self.squares = sums[2:5] - sums[5] * shift[[0, 0, 1]] * shift[[0, 1, 1]]
         self.squares[::2], self.frequency = np.maximum(self.squares[::2], 0), self.mean[0] / 2
 
-    def _sums(self, rows: np.ndarray) -> np.ndarray:
-        return self._backend.to_host(self._backend.feature_sums(self._levels, self._centres, self._upload(rows)))
+    def _sums(self, rows: np.ndarray, moments: bool) -> np.ndarray:
+        sums = self._backend.feature_sums(self._levels, self._centres, self._upload(rows), moments)
+        return self._backend.to_host(sums)
 
     def dot(self, rows: np.ndarray, n_slices: int, n_features: int = 2) -> np.ndarray:
-        sums = self._sums(rows)[:2]
+        sums = self._sums(rows, False)
         sums[n_features:] = 0
         return sums
 
     def moments(self, weights: np.ndarray) -> np.ndarray:
-        return self._sums(weights[None])[2:5, 0]
+        return self._sums(weights[None], True)[2:5, 0]
 
     def _combine(self, index: np.ndarray, effects: np.ndarray) -> Array:
         put = self._backend.to_device

@@ -1,76 +1,20 @@
 """A trait at a locus: what the effects so far leave of it, as evidence about one more."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 import numpy as np
 
-from gwas_mpi.backend.base import slices_for
-from gwas_mpi.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.evidence import Evidence, Root, logistic_evidence
 from gwas_mpi.finemapping.features import Features
 from gwas_mpi.logistic import expit, fit_logistic
-from gwas_mpi.traits import Trait
 
 MIN_GENOTYPE_COUNT = 3
 """A variant may be dominant only if each genotype has this many samples; else one outlier would pass for dominance."""
-_PRECISION = 1e-3
 _LEAST_NOISE = 1e-4
 """Of the trait's variance."""
 _STRATUM, _FARTHEST = 0.5, 14
 """In log odds."""
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """A trait's fit without the locus. Arrays run over samples, and are 0 where the trait is missing."""
-
-    binary: bool
-    observed: np.ndarray
-    values: np.ndarray
-    """0 or 1; or the residual of a quantitative trait, with variance 1."""
-    predictor: np.ndarray
-    """Of a binary trait."""
-    weights: np.ndarray
-    basis: np.ndarray
-    """The covariates, orthonormal under `weights`."""
-    variance_ratio: float
-    """How much relatives inflate the variance of a score."""
-    unit: float
-    """Turns an effect on `values` into the trait's units."""
-    n_slices: int
-
-    @property
-    def residual(self) -> np.ndarray:
-        return (self.values - expit(self.predictor)) * self.observed if self.binary else self.values
-
-    @staticmethod
-    def of(
-        trait: Trait,
-        covariates: np.ndarray,
-        prediction: np.ndarray | None = None,
-        variance_ratio: float = 1.0,
-        response: float = 1.0,
-    ) -> "Baseline":
-        """`covariates` have no intercept. The last three are those of a `NullModel`."""
-        observed, weights = trait.observed, trait.observed.astype(float)
-        predictor = np.zeros(len(observed)) if prediction is None else prediction * weights
-        basis = orthonormal_basis(with_intercept(covariates), weights) * weights
-        if trait.binary:
-            values, unit = np.nan_to_num(trait.values), 1.0
-            predictor = fit_logistic(values, predictor, basis, observed)
-            weights = expit(predictor) * expit(-predictor) * observed
-            basis, residual = (
-                orthonormal_basis(with_intercept(covariates), weights) * observed,
-                values - expit(predictor),
-            )
-        else:
-            residual = trait.less(predictor)
-            residual -= (basis @ residual) @ basis
-            spread = np.sqrt(residual @ residual / (observed.sum() - len(basis)))
-            values, unit = residual / spread, spread / response
-        n_slices = max(2, slices_for((residual * observed)[None], _PRECISION))
-        return Baseline(trait.binary, observed, values, predictor, weights, basis, variance_ratio, unit, n_slices)
 
 
 class Likelihood(ABC):
@@ -200,10 +144,8 @@ def _stratify(predictor: np.ndarray, observed: np.ndarray, anchor: float) -> tup
     below = np.floor((predictor - anchor) / _STRATUM).astype(int)
     grid = anchor + _STRATUM * np.arange(below.min(), below.max() + 2)
     knots, below = expit(grid), below - below.min()
-    upper, shares = (
-        (expit(predictor) - knots[below]) / np.diff(knots)[below],
-        np.zeros((len(grid), len(observed)), np.float32),
-    )
+    upper = (expit(predictor) - knots[below]) / np.diff(knots)[below]
+    shares = np.zeros((len(grid), len(observed)), np.float32)
     shares[below, samples], shares[below + 1, samples] = 1 - upper, upper
     used = shares.max(axis=1) > 1e-6
     return np.exp(grid[used]), shares[used]

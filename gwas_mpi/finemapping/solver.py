@@ -7,11 +7,12 @@ import numpy as np
 
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.layout import Array
+from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.effects import DOMINANCE, SUSIE, SingleEffectModel
 from gwas_mpi.finemapping.esnn import SingleEffectNetwork
 from gwas_mpi.finemapping.features import features_of
 from gwas_mpi.finemapping.ibss import fit_ensembles
-from gwas_mpi.finemapping.likelihoods import Baseline, Likelihood
+from gwas_mpi.finemapping.likelihoods import Likelihood
 from gwas_mpi.finemapping.posterior import Posterior, summarise
 from gwas_mpi.options.finemapping import Finemapping
 

@@ -36,7 +36,7 @@ def encode(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low[:] = 0
     levels = aligned_empty((n_variants, n_padded), np.int16)
     levels[:, n_samples:] = 0
-    _round(matrix, low, scale * LEVEL, levels)
+    _round(matrix, low, scale * LEVEL, n_samples if matrix.flags.f_contiguous else 32, levels)
     return levels, scale
 
 
@@ -71,9 +71,11 @@ def _pack(matrix: np.ndarray, out: np.ndarray) -> int:
 
 
 @kernel
-def _round(matrix: np.ndarray, low: np.ndarray, factor: np.ndarray, out: np.ndarray) -> None:
-    for first in range(0, len(matrix), 32):
+def _round(matrix: np.ndarray, low: np.ndarray, factor: np.ndarray, step: int, out: np.ndarray) -> None:
+    """Reads `step` samples at a time."""
+    for first in range(0, len(matrix), step):
         for j in range(matrix.shape[1]):
-            for i in range(first, min(first + 32, len(matrix))):
-                x = matrix[i, j]
-                out[j, i] = -1 if x != x else int((x - low[j]) * factor[j] + 0.5)
+            source, target, shift, scale = matrix[first : first + step, j], out[j, first:], low[j], factor[j]
+            for i in range(len(source)):
+                x = source[i]
+                target[i] = np.int32(-1.0 if x != x else (x - shift) * scale + 0.5)

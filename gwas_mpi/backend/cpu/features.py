@@ -8,6 +8,8 @@ from gwas_mpi.jit import fast_kernel, parallel_kernel
 
 _RUN = 2048
 """Samples that are summed in float32."""
+_PANEL = 16
+"""Variants that share a run of the rows while it is in the cache."""
 
 
 @fast_kernel
@@ -18,25 +20,35 @@ def _features(level: np.int16, mean: np.float32, share: np.float32) -> tuple[np.
 
 
 @fast_kernel
-def _sum_variant(levels: np.ndarray, centre: np.ndarray, rows: np.ndarray, out: np.ndarray, j: int) -> None:
-    mean, share = centre[j, 0], centre[j, 1]
+def _dot(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> tuple[np.float32, np.float32]:
+    with_y = with_z = np.float32(0)
+    for i in range(len(x)):
+        with_y, with_z = with_y + x[i] * y[i], with_z + x[i] * z[i]
+    return with_y, with_z
+
+
+@fast_kernel
+def _sum_panel(levels: np.ndarray, centre: np.ndarray, rows: np.ndarray, out: np.ndarray, first: int) -> None:
+    decoded = np.empty((6, _RUN), np.float32)
+    a, d, aa, ad, dd, called = decoded[0], decoded[1], decoded[2], decoded[3], decoded[4], decoded[5]
     for start in range(0, levels.shape[1], _RUN):
-        own = levels[j, start : start + _RUN]
-        for k in range(len(rows)):
-            row = rows[k, start:]
-            s0 = s1 = s2 = s3 = s4 = s5 = np.float32(0)
+        for j in range(first, min(first + _PANEL, len(levels))):
+            own, mean, share = levels[j, start : start + _RUN], centre[j, 0], centre[j, 1]
             for i in range(len(own)):
-                a, d, called = _features(own[i], mean, share)
-                ra, rd = row[i] * a, row[i] * d
-                s0, s1, s2, s3, s4, s5 = s0 + ra, s1 + rd, s2 + ra * a, s3 + ra * d, s4 + rd * d, s5 + row[i] * called
-            for place, value in enumerate((s0, s1, s2, s3, s4, s5)):
-                out[place, k, j] += value
+                a[i], d[i], called[i] = _features(own[i], mean, share)
+            for i in range(len(own) if len(out) > 2 else 0):
+                aa[i], ad[i], dd[i] = a[i] * a[i], a[i] * d[i], d[i] * d[i]
+            for k in range(len(rows)):
+                for place in range(0, len(out), 2):
+                    one, other = _dot(rows[k, start : start + _RUN], decoded[place], decoded[place + 1])
+                    out[place, k, j] += one
+                    out[place + 1, k, j] += other
 
 
 @parallel_kernel
 def sums(levels: np.ndarray, centre: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    for j in numba.prange(len(levels)):
-        _sum_variant(levels, centre, rows, out, np.int64(j))
+    for panel in numba.prange(-(-len(levels) // _PANEL)):
+        _sum_panel(levels, centre, rows, out, np.int64(panel) * _PANEL)
 
 
 @fast_kernel

@@ -13,8 +13,8 @@ class CpuNetworks(NetworkKernels):
     def train_networks(self, networks: Networks, n_steps: int, n_pairs: int, rate: float, key: int) -> None:
         training.train(*networks, n_steps, n_pairs, float(rate), key)
 
-    def feature_sums(self, levels: Array, centre: Array, rows: Array) -> Array:
-        sums = np.zeros((6, len(rows), len(levels)))
+    def feature_sums(self, levels: Array, centre: Array, rows: Array, moments: bool) -> Array:
+        sums = np.zeros((6 if moments else 2, len(rows), len(levels)))
         features.sums(levels, centre, rows, sums)
         return sums
 

@@ -15,11 +15,11 @@ class CudaNetworks(Launcher, NetworkKernels):
         settings = map(np.float32, (rate, LOGIT_RATE, *DECAYS, EPSILON, TEMPERATURE))
         self._launch("train_networks", "train_networks", (len(networks.spans),), *networks, *sizes, *settings)
 
-    def feature_sums(self, levels: Array, centre: Array, rows: Array) -> Array:
+    def feature_sums(self, levels: Array, centre: Array, rows: Array, moments: bool) -> Array:
         sums = self.xp.empty((6, len(rows), len(levels)), np.float64)
         grid = (groups(len(levels), THREADS // 32), len(rows))
         self._launch("features", "feature_sums", grid, levels, centre, rows, sums, *levels.shape, LEVEL)
-        return sums
+        return sums if moments else sums[:2]  # memory bounds the kernel, so the rest cost nothing
 
     def combine_features(self, levels: Array, centre: Array, index: Array, effects: Array) -> Array:
         n_padded = levels.shape[1]
