@@ -15,7 +15,8 @@ _BINARY_GRID = [(a, h2) for a in (1e-3, 0.02, 0.4) for h2 in (0.01, 0.25, 0.5, 0
 _FIRST_EXPONENT = -0.5
 _EXPONENTS = (-1.0, 0.5)
 _H2 = (0.01, 0.9)
-_TOLERANCE = 0.02
+_TOLERANCE, _GRID_TOLERANCE = 0.03, 0.15
+"""The grid has only to find the neighbourhood: its winner goes on, beside its neighbours."""
 _ROUNDS = 4
 _N_PARTS = 10
 _HELD_OUT = 2000
@@ -62,7 +63,7 @@ def search_priors(
         models = Models.cold(optimiser, outcomes, np.array(trait_of), design[trait_of, fold_of], priors)
         for model, (t, _, fold) in enumerate(listed if best else ()):
             models.start_from(model, best[t].models, fold)
-        optimiser.fit(models, designs, _TOLERANCE)
+        optimiser.fit(models, designs, _TOLERANCE if best else _GRID_TOLERANCE)
 
         for t, own in list(trials.items()):
             members = np.flatnonzero(models.outcome == t).reshape(-1, n_folds)

@@ -6,11 +6,13 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
+from gwas_mpi.backend.cpu import tiles
+from gwas_mpi.backend.cpu.products import aligned_bytes
+from gwas_mpi.backend.cpu.tiles import PAIR_COLUMNS, PAIR_ROWS
 from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, MISSING
 from gwas_mpi.jit import kernel, parallel_kernel
 
-_TILE = 128
-"""Samples whose bits stay in the first-level cache while many others are compared with them."""
+_N_PAIRS = PAIR_ROWS * PAIR_COLUMNS
 
 
 @intrinsic
@@ -37,34 +39,25 @@ def count_codes(words: np.ndarray, masks: np.ndarray, n_kept: np.ndarray, out: n
 
 @kernel
 def _scan(bits: np.ndarray, start: int, stop: int, limit: int, task: int, n_tasks: int, out: np.ndarray) -> int:
-    n_words, n_samples = bits.shape
-    tile = np.zeros((-(-n_words // 4) * 4, _TILE), np.uint64)
-    own = np.zeros((stop - start, len(tile)), np.uint64)
-    distance, found = np.empty(_TILE, np.int64), 0
+    (n_words, n_samples), found = bits.shape, 0
+    others = aligned_bytes(8 * n_words * PAIR_COLUMNS).view(np.uint64).reshape(n_words, PAIR_COLUMNS)
+    own, distance = np.zeros((stop - start + PAIR_ROWS, n_words), np.uint64), np.empty(_N_PAIRS + 1, np.int64)
     for w in range(n_words):
         for i in range(start, stop):
             own[i - start, w] = bits[w, i]
-    for first in range(start + task * _TILE, n_samples, n_tasks * _TILE):
-        width = min(_TILE, n_samples - first)
+    for first in range(start + task * PAIR_COLUMNS, n_samples, n_tasks * PAIR_COLUMNS):
         for w in range(n_words):
-            for j in range(width):
-                tile[w, j] = bits[w, first + j]
-        for i in range(start, min(stop, first + width)):
-            distance[:] = 0
-            for w in range(0, len(tile), 4):
-                a, b, c, d = own[i - start, w], own[i - start, w + 1], own[i - start, w + 2], own[i - start, w + 3]
-                p, q, r, s = tile[w], tile[w + 1], tile[w + 2], tile[w + 3]
-                for j in range(_TILE):
-                    distance[j] += popcount(a ^ p[j]) + popcount(b ^ q[j]) + popcount(c ^ r[j]) + popcount(d ^ s[j])
-            nearest = limit
-            for j in range(_TILE):
-                nearest = min(nearest, distance[j])
-            if nearest < limit:
-                for j in range(width):
-                    if distance[j] < limit and i < first + j:
-                        if found < len(out):
-                            out[found, 0], out[found, 1] = i, first + j
-                        found += 1
+            for j in range(PAIR_COLUMNS):
+                others[w, j] = bits[w, min(first + j, n_samples - 1)]
+        for low in range(start, min(stop, first + PAIR_COLUMNS), PAIR_ROWS):
+            rows = np.int64(own.ctypes.data) + 8 * n_words * (low - start)
+            tiles.distances((rows, others.ctypes.data, n_words, distance.ctypes.data))
+            for cell in range(_N_PAIRS if distance[_N_PAIRS] < limit else 0):
+                i, j = low + cell // PAIR_COLUMNS, first + cell % PAIR_COLUMNS
+                if distance[cell] < limit and i < min(j, stop) and j < n_samples:
+                    if found < len(out):
+                        out[found, 0], out[found, 1] = i, j
+                    found += 1
     return found
 
 

@@ -169,6 +169,32 @@ dot_1x1 = _dot_tile(1, 1)
 add_1, add_2, add_4, add_6 = (_add_tile(n) for n in (1, 2, 4, COLUMNS))
 
 
+PAIR_ROWS, PAIR_COLUMNS = (4, 32) if WIDTH == 64 else (2, WIDTH // 2)
+
+
+@_generated
+def distances(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+    """out[row, column] (int64): in how many bits two samples differ, and after them the least of those.
+
+    `own` is [PAIR_ROWS, n_words], and `others` is [n_words, PAIR_COLUMNS].
+    """
+    own, others, n_words, out = arguments
+    lanes, n_vectors = WIDTH // 8, PAIR_COLUMNS // (WIDTH // 8)
+    kind = ir.VectorType(I64, lanes)
+    sums = [cgutils.alloca_once_value(b, splat(I64, lanes, 0)) for _ in range(PAIR_ROWS * n_vectors)]
+    with cgutils.for_range(b, n_words) as loop:
+        columns = [_load(b, kind, _at(b, others, (loop.index, 8 * PAIR_COLUMNS), WIDTH * v)) for v in range(n_vectors)]
+        for row in range(PAIR_ROWS):
+            word = broadcast(b, _load(b, I64, _at(b, own, (n_words, 8 * row), (loop.index, 8))), lanes)
+            for column, cell in zip(columns, sums[row * n_vectors :], strict=False):
+                b.store(b.add(b.load(cell), call(b, f"llvm.ctpop.v{lanes}i64", kind, b.xor(word, column))), cell)
+    least = b.load(sums[0])
+    for i, cell in enumerate(sums):
+        _store(b, b.load(cell), _at(b, out, WIDTH * i))
+        least = call(b, f"llvm.smin.v{lanes}i64", kind, least, b.load(cell))
+    _store(b, call(b, f"llvm.vector.reduce.smin.v{lanes}i64", I64, least), _at(b, out, WIDTH * len(sums)))
+
+
 @_generated
 def interleave(b: ir.IRBuilder, *arguments: ir.Value) -> None:
     """Decodes one chunk of four variants so that each 32-bit lane holds one sample's four table entries.
