@@ -19,7 +19,7 @@ lint: $(READY)
 
 # Needs a GPU, and the cuda12 or cuda13 extra in .venv.
 gpu-test: $(READY)
-	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/gpu.sh
+	$(BIN)/python benchmarks/gpu.py
 
 $(READY): pyproject.toml setup.py
 	$(PYTHON) -m venv .venv

@@ -1,69 +1,97 @@
-"""Whole runs on shapes that nothing was tuned to, through the CLI and the Python API, and the speed of `simulate`.
+"""Every command on shapes that nothing was tuned to, through the CLI and the Python API.
 
-    python benchmarks/shapes.py --work DIR [--biobank]
+    python benchmarks/shapes.py --work DIR [--threads 2] [--shapes tiny long ...] [--commands run finemap ...]
 
-`--biobank` also simulates 400,000 x 450,000, which takes 45 GB of disk.
+Cells are seconds as a whole process, then seconds of a call in a Python that has already loaded the package.
 """
 
 import argparse
 import json
-import shutil
+import subprocess
 import time
 from pathlib import Path
 
-import numpy as np
 from measures import Truth
-from tools import gwas_mpi, simulate
+from tools import Outcome, gwas_mpi_command, read_table, simulate
 
-import gwas_mpi as product
+import gwas_mpi
 
 SHAPES = {
-    "500 x 5,000, 1 trait": {"samples": 500, "variants": 5_000, "n_traits": 1},
-    "2,000 x 10,000, 200 traits": {"samples": 2_000, "variants": 10_000, "n_traits": 200},
-    "5,000 x 500,000, 1 trait": {"samples": 5_000, "variants": 500_000, "n_traits": 1},
-    "200,000 x 50,000, 1 trait": {"samples": 200_000, "variants": 50_000, "n_traits": 1},
-    "20,000 x 44,000, 2 traits, 40 covariates, 5% missing calls": {
-        "samples": 20_000,
-        "variants": 44_000,
-        "n_traits": 2,
-        "n_covariates": 40,
-        "missing_rate": 0.05,
-    },
+    "tiny": {"samples": 500, "variants": 5_000},
+    "long": {"samples": 5_000, "variants": 500_000},
+    "wide": {"samples": 200_000, "variants": 50_000},
+    "large": {"samples": 100_000, "variants": 200_000},
+    "widest": {"samples": 500_000, "variants": 22_000},
+    "base": {"samples": 5_000, "variants": 50_000},
+    "samples-x10": {"samples": 50_000, "variants": 50_000},
+    "5-traits": {"samples": 2_000, "variants": 10_000, "n_traits": 5},
+    "50-traits": {"samples": 2_000, "variants": 10_000, "n_traits": 50},
+    "1000-traits": {"samples": 2_000, "variants": 10_000, "n_traits": 1000},
+    "40-covariates": {"samples": 5_000, "variants": 50_000, "n_covariates": 40},
+    "5%-missing": {"samples": 5_000, "variants": 50_000, "missing_rate": 0.05},
+    "rare-binary": {"samples": 5_000, "variants": 50_000, "min_maf": 0.0005, "prevalence": 0.05},
+    "pgen": {"samples": 5_000, "variants": 50_000},
+    "bgen": {"samples": 5_000, "variants": 50_000},
 }
+COMMANDS = ("run", "test", "score", "convert", "finemap", "lasso", "stability", "permute", "bootstrap", "report")
 
 
-def timed(function, **options):
-    start = time.perf_counter()
-    return function(**options), time.perf_counter() - start
+def options_of(command, job, geno, results):
+    tables = {"geno": geno, "pheno": job.pheno, "covar": job.covar}
+    return {
+        "run": tables | {"no_report": True},
+        "test": {"geno": geno, "model": results},
+        "score": {"geno": geno, "model": results},
+        "convert": {"geno": geno},
+        "finemap": {"geno": geno, "model": results, "region": "1:1-20000000"},
+        "report": {"results": results},
+        "lasso": tables | {"max_active": 100},
+    }.get(command, tables | {"replicates": 100})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--biobank", action="store_true")
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
+    parser.add_argument("--commands", nargs="+", default=COMMANDS, choices=COMMANDS, help="`run` is always among them")
+    parser.add_argument("--no-api", action="store_true")
     options = parser.parse_args()
-    print(
-        "| Shape | CLI seconds | API seconds | Peak MB | Packed MB | Null mean | Slowest stage |\n" + "|---" * 7 + "|"
-    )
-    for name, design in SHAPES.items():
-        job = simulate(options.work, **design).first(design["n_traits"], options.threads)
-        inputs = {"geno": job.geno, "pheno": job.pheno, "covar": job.covar, "threads": options.threads, "device": "cpu"}
-        _, api_seconds = timed(product.run, **inputs, out=options.work / "api", overwrite=True, quiet=True)
-        found = gwas_mpi(job, options.work / "cli")
-        stages = json.loads((options.work / "cli/run.json").read_text())["seconds"]
-        slowest = max(stages.keys() - {"Total"}, key=stages.get)
+    commands, work = list(dict.fromkeys(["run", *options.commands])), options.work
+    print("| Shape |", " | ".join(commands), "| Peak MB of run | Null mean | Slowest stage of run |")
+    for name in options.shapes:
+        design = {"n_traits": 1} | SHAPES[name]
+        job = simulate(work / "study", **design).first(design["n_traits"], options.threads)
+        geno, cells = job.geno, []
+        if name in ("pgen", "bgen"):
+            form = ["--make-pgen"] if name == "pgen" else ["--export", "bgen-1.2", "bits=8", "ref-first"]
+            subprocess.run(["plink2", "--bfile", geno, *form, "--silent", "--out", work / "g"], check=True)
+            geno = work / f"g.{name}"
+        for command in commands:
+            given, outcome, out = options_of(command, job, geno, work / "run"), Outcome(), work / command
+            words = [f"--{key.replace('_', '-')}" + f"={value}" * (value is not True) for key, value in given.items()]
+            outcome.launch(gwas_mpi_command(command, job, out, *words), job, out)
+            cells.append(f"{outcome.seconds[0]:.1f}")
+            if command == "run":
+                whole, stages = outcome, json.loads((out / "run.json").read_text())["seconds"]
+            if not options.no_api:
+                function, start = getattr(gwas_mpi, command), time.perf_counter()
+                function(**given, out=work / "api", threads=job.threads, device="cpu", quiet=True, overwrite=True)
+                cells[-1] += f" / {time.perf_counter() - start:.1f}"
+        for trait in job.traits[:50]:
+            table = read_table(work / f"run/{trait}.assoc.tsv.gz")
+            whole.chi2[trait] = (table["beta"] / table["standard_error"]) ** 2
+        null, slowest = (
+            Truth(work / "study", job.geno).null_means(whole).mean(),
+            max(stages.keys() - {"Total"}, key=stages.get),
+        )
         print(
-            f"| {name} | {found.seconds[0]:.1f} | {api_seconds:.1f} | {found.peak_mb:.0f} "
-            f"| {design['samples'] * design['variants'] / 2**22:.0f} "
-            f"| {np.mean(Truth(options.work, job.geno).null_means(found)):.3f} | {slowest}, {stages[slowest]:.1f} s |",
+            f"| {name} |",
+            " | ".join(cells),
+            f"| {whole.peak_mb:.0f} | {null:.3f} | {slowest}, {stages[slowest]:.1f} s |",
             flush=True,
         )
-    if options.biobank:
-        folder = options.work / "biobank"
-        _, seconds = timed(simulate, folder=folder, samples=400_000, variants=450_000, threads=options.threads)
-        print(f"simulate, 400,000 x 450,000 with 4 traits: {seconds:.0f} s")
-        shutil.rmtree(folder)
+        (work / f"{name}.json").write_text(json.dumps(stages))
 
 
 if __name__ == "__main__":

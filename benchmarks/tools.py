@@ -1,7 +1,6 @@
-"""Runs gwas-mpi and its peers as whole processes on the same files, and reads their results into one form."""
+"""Runs programs as whole processes on simulated files, and reads their results into one form."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -105,70 +104,3 @@ def gwas_mpi(job, folder, *options, source=None):
         t = read_table(folder / f"{trait}.assoc.tsv.gz")
         outcome.add(job, trait, t["rsid"], t["effect_allele"], t["beta"], (t["beta"] / t["standard_error"]) ** 2)
     return outcome
-
-
-def plink2(job, folder):
-    outcome = Outcome()
-    inputs = ["--bfile", job.geno, "--pheno", job.pheno, "--pheno-name", *job.traits, "--covar", job.covar]
-    settings = ["--glm", "hide-covar", "--threads", job.threads, "--out", folder / "p", *["--1"] * job.binary]
-    outcome.launch(["plink2", *inputs, *settings], job, folder)
-    for trait in job.traits:
-        t = read_table(next(folder.glob(f"p.{trait}.glm.*")))
-        beta, z = (np.log(t["OR"]), t["Z_STAT"]) if job.binary else (t["BETA"], t["T_STAT"])
-        outcome.add(job, trait, t["ID"], t["A1"], beta, z**2)
-    return outcome
-
-
-def regenie(job, folder):
-    outcome = Outcome()
-    shared = ["--phenoFile", job.pheno, "--phenoColList", ",".join(job.traits)]
-    shared += ["--covarFile", job.covar, "--bsize", 1000, "--threads", job.threads, "--bt" if job.binary else "--qt"]
-    outcome.launch(
-        ["regenie", "--step", 1, "--bed", job.model_geno or job.geno, *shared, "--out", folder / "fit"], job, folder
-    )
-    second = ["--pred", folder / "fit_pred.list", "--out", folder / "r", *["--firth", "--approx"] * job.binary]
-    outcome.launch(["regenie", "--step", 2, "--bed", job.geno, *shared, *second], job, folder)
-    for trait in job.traits:
-        t = read_table(folder / f"r_{trait}.regenie", " ")
-        outcome.add(job, trait, t["ID"], t["ALLELE1"], t["BETA"], t["CHISQ"])
-    return outcome
-
-
-def kvik(job, folder):
-    from scipy.stats import chi2
-
-    outcome, table = Outcome(), read_table(job.pheno)
-    chosen = ["FID", "IID", *job.traits]
-    rows = zip(*(table[name] for name in chosen), strict=True)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "pheno.txt").write_text(
-        "".join(" ".join(map(str, row)).replace("nan", "NA") + "\n" for row in [chosen, *rows])
-    )
-    shared = ["--pheno", folder / "pheno.txt", "--covar", job.covar, "--max-threads", job.threads]
-    shared += ["--mpheno", "ALL"] * (len(job.traits) > 1)
-    outcome.launch(
-        [
-            "ldak",
-            "--kvik-step1",
-            folder / "k",
-            "--bfile",
-            job.model_geno or job.geno,
-            *shared,
-            *["--binary", "YES"] * job.binary,
-        ],
-        job,
-        folder,
-    )
-    outcome.launch(["ldak", "--kvik-step2", folder / "k", "--bfile", job.geno, *shared], job, folder)
-    for i, trait in enumerate(job.traits):
-        t = read_table(folder / (f"k.step2.pheno{i + 1}.assoc" if len(job.traits) > 1 else "k.step2.assoc"))
-        beta, error = (t["Approx_Log_OR"], t["Approx_SE"]) if job.binary else (t["Effect"], t["SE"])
-        wald = (beta / error) ** 2
-        statistic = np.where(t["Wald_P"] > 1e-300, chi2.isf(t["Wald_P"], 1), wald) if job.binary else wald
-        outcome.add(job, trait, t["Predictor"], t["A1"], beta, statistic)
-    return outcome
-
-
-def installed_peers():
-    peers = {"PLINK 2": ("plink2", plink2), "REGENIE": ("regenie", regenie), "LDAK-KVIK": ("ldak", kvik)}
-    return {name: runner for name, (program, runner) in peers.items() if shutil.which(program)}
