@@ -1,4 +1,4 @@
-"""Mixed-model GWAS on packed genotypes. Each command has a function of the same name here."""
+"""Associations, fine-mapping and sparse models on packed genotypes. Each command is a function of the same name."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,15 +8,46 @@ from gwas_mpi.options import COMMANDS
 
 if TYPE_CHECKING:
     from gwas_mpi.api import convert, fit, run, score, simulate, test
+    from gwas_mpi.api.doctoring import doctor
+    from gwas_mpi.api.finemapping import finemap
+    from gwas_mpi.api.in_memory import Cohort
+    from gwas_mpi.api.merging import merge
+    from gwas_mpi.api.penalised import lasso
+    from gwas_mpi.api.permuting import permute
+    from gwas_mpi.api.resampling import bootstrap, monte_carlo, stability
+    from gwas_mpi.api.scheduling import slurm
 
 __version__ = "0.1.0"
-__all__ = ["GwasError", "convert", "fit", "run", "score", "simulate", "test"]
+__all__ = [
+    "Cohort",
+    "GwasError",
+    "bootstrap",
+    "convert",
+    "doctor",
+    "finemap",
+    "fit",
+    "lasso",
+    "merge",
+    "monte_carlo",
+    "permute",
+    "run",
+    "score",
+    "simulate",
+    "slurm",
+    "stability",
+    "test",
+]
+_MODULES = {name: command.module for name, command in COMMANDS.items()} | {"monte_carlo": "gwas_mpi.api.resampling"}
 
 
 def __getattr__(name: str) -> Any:
     # The API loads Numba and Arrow, which `--help` should not wait for.
-    if name in COMMANDS:
-        return getattr(import_module(COMMANDS[name].module), name)
-    if name == "monte_carlo":
-        return import_module("gwas_mpi.api.resampling").monte_carlo
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name != "Cohort" and name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gwas_mpi.api import in_memory
+
+    return (
+        in_memory.Cohort
+        if name == "Cohort"
+        else in_memory.accepting_arrays(getattr(import_module(_MODULES[name]), name))
+    )

@@ -21,7 +21,7 @@ from gwas_mpi.session import open_session
 
 
 @dataclass(frozen=True)
-class RunResult(FitResult, TestResult):
+class RunResult(TestResult, FitResult):
     """The results of both steps."""
 
 

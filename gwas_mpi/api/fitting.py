@@ -5,8 +5,10 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from gwas_mpi.api import summaries
 from gwas_mpi.api.loading import count_codes, load_genotypes, read_usable_study
@@ -41,6 +43,13 @@ class FitResult:
     traits: dict[str, summaries.TraitSummary]
     failed: dict[str, str]
     """Why each of the other traits has no results."""
+
+    def summary(self) -> Any:
+        """summary.tsv as a pandas data frame."""
+        return pa.Table.from_pylist([vars(row) for row in self.traits.values()]).to_pandas()
+
+    def to_pandas(self) -> Any:
+        return self.summary()
 
 
 class FitStep:

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from gwas_mpi.api.loading import counted_batches
 from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, alt_mean, padded
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io import pgs, results
+from gwas_mpi.io.associations import read_text
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.model_file import ModelReader
 from gwas_mpi.io.output import fingerprint
@@ -29,6 +31,9 @@ class ScoreResult:
     table: Path
     scores: dict[str, np.ndarray]
     """In the order of the genotyped samples."""
+
+    def to_pandas(self) -> Any:
+        return read_text(self.table, "\t").to_pandas()
 
 
 def score_samples(session: Session, files: GenotypeFiles, options: Scoring) -> ScoreResult:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gwas_mpi.api.frames import TraitTables
 from gwas_mpi.api.plain import PlainModel
 from gwas_mpi.api.scanning import DROPPED, Scan, Setting
 from gwas_mpi.backend.layout import LEVEL
@@ -39,7 +40,7 @@ MAX_CONDITIONED = 500
 
 
 @dataclass(frozen=True)
-class TestResult:
+class TestResult(TraitTables):
     tables: dict[str, Path]
     """Each trait's association table. An array task has none until `merge`."""
     failed: dict[str, str]

@@ -25,6 +25,9 @@ Encoder = Callable[[Columns, np.ndarray], bytes]
 LEADING = ("beta", "standard_error", "effect_allele_frequency", "p_value", "neg_log_10_p_value")
 LEAST_P = 1e-300
 """Smaller p-values are written as this, since other tools read them as 0. neg_log_10_p_value stays exact."""
+REGENIE_COLUMNS = {"CHROM": "chromosome", "GENPOS": "base_pair_location", "ALLELE1": "effect_allele"}
+REGENIE_COLUMNS |= {"ALLELE0": "other_allele", "BETA": "beta", "SE": "standard_error", "A1FREQ": LEADING[2]}
+REGENIE_COLUMNS |= {"LOG10P": "neg_log_10_p_value", "ID": "rsid", "N": "n", "INFO": "info"}
 _TEXT = pa.large_string()
 _ROW_GROUP = 2**18
 
@@ -78,7 +81,7 @@ class NativeLayout:
 
     @staticmethod
     def read(path: Path) -> pa.Table:
-        return _read_text(path, "\t")
+        return read_text(path, "\t")
 
 
 class SsfLayout(NativeLayout):
@@ -159,10 +162,7 @@ class RegenieLayout(NativeLayout):
 
     @staticmethod
     def read(path: Path) -> pa.Table:
-        table = _read_text(path, " ")
-        names = {"CHROM": "chromosome", "GENPOS": "base_pair_location", "ALLELE1": "effect_allele"}
-        names |= {"ALLELE0": "other_allele", "BETA": "beta", "SE": "standard_error", "A1FREQ": LEADING[2]}
-        names |= {"LOG10P": "neg_log_10_p_value", "ID": "rsid", "N": "n", "INFO": "info"}
+        table, names = read_text(path, " "), REGENIE_COLUMNS
         table = pa.table({ours: table[theirs] for theirs, ours in names.items() if theirs in table.column_names})
         p = pc.max_element_wise(pc.power(10.0, pc.negate(table[LEADING[4]])), LEAST_P, skip_nulls=False)
         return table.add_column(7, "p_value", p)
@@ -215,10 +215,23 @@ class ParquetLayout(NativeLayout):
 LAYOUTS = {"native": NativeLayout, "parquet": ParquetLayout, "ssf": SsfLayout, "regenie": RegenieLayout}
 
 
-def _read_text(path: Path, separator: str) -> pa.Table:
+def read_text(path: Path, separator: str) -> pa.Table:
     from pyarrow import csv
 
-    text = ("chromosome", "effect_allele", "other_allele", "rsid", "test", "CHROM", "ID", "ALLELE0", "ALLELE1")
+    text = (
+        "chromosome",
+        "effect_allele",
+        "other_allele",
+        "rsid",
+        "test",
+        "FID",
+        "IID",
+        "clump",
+        "CHROM",
+        "ID",
+        "ALLELE0",
+        "ALLELE1",
+    )
     kinds = dict.fromkeys(text, pa.string()) | dict.fromkeys((*LEADING, "BETA", "SE", "LOG10P"), pa.float64())
     parse = csv.ParseOptions(delimiter=separator, quote_char=False)
     return csv.read_csv(path, parse_options=parse, convert_options=csv.ConvertOptions(column_types=kinds))

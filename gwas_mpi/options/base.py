@@ -33,7 +33,7 @@ class Options:
         for item in fields(self):
             value = getattr(self, item.name)
             try:
-                object.__setattr__(self, item.name, _convert(value, item.type))
+                object.__setattr__(self, item.name, convert(value, item.type))
             except (TypeError, ValueError):
                 raise GwasError(f"{flag(item.name)}: {value!r} is not a valid value") from None
             if (choices := item.metadata["choices"]) and value not in choices:
@@ -51,7 +51,7 @@ class Options:
         return []
 
 
-def _convert(value: Any, kind: Any) -> Any:
+def convert(value: Any, kind: Any) -> Any:
     if value is None:
         return () if kind in (Files, Names) else None
     if kind in (Path, Path | None):
