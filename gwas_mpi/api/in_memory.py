@@ -127,7 +127,7 @@ def _table(value: Any, option: str, samples: Callable[[], Samples]) -> pa.Table:
         elif isinstance(value, Mapping) or hasattr(value, "__arrow_c_stream__"):
             table = pa.table(value)
         else:
-            rows = np.atleast_2d(np.ma.filled(np.ma.asarray(value, float), np.nan).T)
+            rows: np.ndarray = np.atleast_2d(np.ma.filled(np.ma.asarray(value, float), np.nan).T)
             table = pa.table({f"{stem}{c + 1}": column for c, column in enumerate(rows)})
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise GwasError(f"{option}: not a path, an array or a table: {error}") from None
@@ -156,7 +156,7 @@ def _write_cohort(cohort: Cohort, folder: Path) -> Path:
     """As a .bed if all are hard calls, and else as a .pgen."""
     given: Any = cohort.dosages
     try:
-        dosages = np.asarray(given.astype(np.float32).filled(np.nan) if np.ma.isMaskedArray(given) else given)
+        dosages = np.asarray(given.astype(np.float32).filled(np.nan) if hasattr(given, "filled") else given)
         dosages = dosages if dosages.dtype.kind in "fiu" else dosages.astype(np.float32)
         n_samples, n_variants = dosages.shape
         outside = np.fmin.reduce(dosages, None) < 0 or np.fmax.reduce(dosages, None) > 2
