@@ -13,7 +13,7 @@ from gwas_mpi.kinship import Kinship
 from gwas_mpi.mixed.designs import make_designs
 from gwas_mpi.mixed.relatives import find_relatives
 from gwas_mpi.mixed.selection import modelled_variants, select_variants
-from gwas_mpi.mixed.structure import distinct_components
+from gwas_mpi.montecarlo.ancestry import ancestry_components
 from gwas_mpi.options.gwas import Fitting
 from gwas_mpi.parallel import Ranks
 from gwas_mpi.session import Session
@@ -52,7 +52,7 @@ def find_relatedness(
     with session.progress.stage("Finding population structure"):
         # Each rank does all of this, since sums across ranks would make the components depend on their number.
         whole = GenotypeOperator(backend, Ranks(), markers.plan, n_samples, rows.__getitem__)
-        components = distinct_components(whole, basis, session.seed)[0]
+        components = ancestry_components(whole, basis, session.seed, session.progress)
     if kinship is None:
         with session.progress.stage("Finding relatives"):
             own = rows[markers.plan.shard(session.ranks)]
