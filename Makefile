@@ -5,9 +5,7 @@ READY := .venv/.ready
 .PHONY: demo test lint gpu-test
 
 demo: $(READY)
-	$(BIN)/gwas-mpi simulate --out demo/cohort --overwrite
-	$(BIN)/gwas-mpi run --geno demo/cohort/cohort --pheno demo/cohort/traits.tsv \
-		--covar demo/cohort/covariates.tsv --out demo/results --overwrite
+	$(BIN)/gwas-mpi demo --out demo --overwrite
 
 test: $(READY)
 	$(BIN)/pytest -q

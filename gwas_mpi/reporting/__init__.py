@@ -1,0 +1,1 @@
+"""Loci, diagnoses, figures and the page of `report`."""
