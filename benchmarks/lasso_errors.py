@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from lasso_speed import row
-from tools import product, read_bim, read_table, simulate
+from tools import product, read_table, simulate
 
 SHAPE = {"samples": 2000, "variants": 4400, "seed": 7}
 NULL, HERITABLE = {"h2": 0, "shared_environment": 0.5}, {"h2": 0.4, "polygenicity": 0.005}
@@ -31,7 +31,8 @@ PERMUTE = {
     "Siblings, null": (SIBLINGS | NULL, {}),
     "Siblings, null, 10% cases": (SIBLINGS | NULL | {"prevalence": 0.1}, {}),
     "Siblings, null, `--statistic lasso`": (SIBLINGS | NULL, {"statistic": "lasso"}),
-    "Siblings, heritable, even chromosomes, `--model`": (SIBLINGS | HERITABLE, {"model": True}),
+    "Siblings, null, `--model`": (SIBLINGS | NULL, {"model": True}),
+    "Siblings, heritable, `--model`": (SIBLINGS | HERITABLE, {"model": True}),
     "Siblings, null, `--no-relatives`": (SIBLINGS | NULL, {"no_relatives": True}),
 }
 
@@ -39,6 +40,10 @@ PERMUTE = {
 def inputs(work, n_traits, design):
     job = simulate(work / "errors", **SHAPE, **design, n_traits=n_traits)
     return {"geno": job.geno, "pheno": job.pheno, "covar": job.covar, "overwrite": True, "quiet": True, "device": "cpu"}
+
+
+def is_null(table, design):
+    return (table["chromosome"].astype(int) % 2 == 0) | (design["h2"] == 0)
 
 
 def mean_and_error(values):
@@ -50,23 +55,23 @@ def stability(work, n_traits, design, options):
     result = product.stability(**inputs(work, n_traits or 40, design), **options, out=work / "out")
     assert not result.failed, result.failed
     tables = [read_table(path) for path in result.tables.values()]
-    null = (tables[0]["chromosome"].astype(int) % 2 == 0) | (design["h2"] == 0)
+    null = is_null(tables[0], design)
     bound = read_table(result.summaries["Y1"])["false_selections_bound"][0] * null.mean()
     return bound, *(mean_and_error([table["stable"][own].sum() for table in tables]) for own in (null, ~null))
 
 
 def permute(work, n_traits, design, options):
-    """The share of traits with any family-wise p-value of at most 0.1, 0.05 and 0.01."""
-    about = inputs(work, n_traits or (200 if "model" in options else 600), design)
+    """The share of traits with a family-wise p-value of at most 0.1, 0.05 and 0.01 on any null chromosome."""
+    about = inputs(work, n_traits or (300 if "model" in options else 600), design)
     if "model" in options:
-        bim = read_bim(about["geno"])
-        (work / "even.txt").write_text("\n".join(bim["rsid"][bim["chromosome"].astype(int) % 2 == 0]))
-        options = {"model": product.fit(**about, out=work / "model").model, "extract": work / "even.txt"}
+        options = {"model": product.fit(**about, out=work / "model").model}
         del about["pheno"], about["covar"]
     result = product.permute(**about, **options, replicates=99, out=work / "out")
     assert not result.failed, result.failed
-    hits = np.array([read_table(path)["n_significant"][:3] > 0 for path in result.thresholds.values()])
-    return len(hits), *map(mean_and_error, hits.T)
+    least = np.array(
+        [np.nanmin(t["family_wise_p_value"][is_null(t, design)]) for t in map(read_table, result.tables.values())]
+    )
+    return len(least), *(mean_and_error(least <= alpha + 1e-6) for alpha in (0.1, 0.05, 0.01))
 
 
 def main():

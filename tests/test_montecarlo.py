@@ -166,6 +166,16 @@ def test_permutations_keep_the_resemblance_of_relatives_and_each_level_of_risk()
     assert 0 < np.abs(risks - risk)[:, 760:].max() < 0.1
 
 
+def test_ancestry_leaves_no_variant_associated(tmp_path):
+    design = {"samples": 2000, "variants": 4400, "siblings": 0, "n_traits": 1, "seed": 7}
+    study = simulate(tmp_path, **design)
+    population = read_table(study.samples)["population"]
+    pheno = write_table(tmp_path / "y.tsv", {"y": population + np.random.default_rng(0).normal(size=2000) / 1000})
+    result = gwas_mpi.permute(geno=study.geno, pheno=pheno, replicates=1, out=tmp_path, device="cpu", quiet=True)
+    # Even a trait that is nothing but ancestry. With plain components the largest is above 10.
+    assert np.abs(read_table(result.tables["y"])["z"]).max() < 5
+
+
 def test_p_values_and_thresholds_agree():
     maxima = np.arange(1.0, 100)
     assert adjusted_p_values(np.array([-100, 95.5, 95, 0]), maxima).tolist() == [0.01, 0.05, 0.06, 1]
@@ -202,7 +212,7 @@ def test_permute_matches_a_plain_permutation_test(small, inputs, tmp_path):
 
 def test_permute_with_a_model_has_the_statistics_of_its_tests(small, small_run, tmp_path):
     about = {"geno": small.geno, "model": small_run.model, "device": "cpu", "quiet": True, "out": tmp_path}
-    result = gwas_mpi.permute(**about, traits="Y2", replicates=60)
+    result = gwas_mpi.permute(**about, traits="Y2", replicates=60, no_ancestry=True)
     expected = z_scores(small_run.tables["Y2"])
     np.testing.assert_allclose(read_table(result.tables["Y2"])["z"], expected[~np.isnan(expected)], atol=2e-3)
     assert 3.3 < read_table(result.nulls["Y2"])["maximum"].mean() < 3.7

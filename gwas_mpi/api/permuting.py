@@ -41,10 +41,8 @@ def permute(**options: Any) -> PermuteResult:
     source, tables, filters, candidates, relatives, ancestry, own, batching, common = groups = parse("permute", options)
     if own.statistic == "score" and candidates.groups:
         raise GwasError("--groups needs --statistic lasso")
-    if tables.model and (
-        own.statistic == "lasso" or relatives.kinship or relatives.no_relatives or ancestry.no_ancestry
-    ):
-        raise GwasError("--model is for --statistic score, and has its own relatives and ancestry")
+    if tables.model and (own.statistic == "lasso" or relatives.kinship or relatives.no_relatives):
+        raise GwasError("--model is for --statistic score, and has its own relatives")
     with open_session("permute", common, *groups[:-1]) as session:
         analysis = Analysis(session, source, filters, candidates, relatives)
         model = _Model(analysis, tables.model, tables.traits) if tables.model else None
@@ -130,10 +128,9 @@ class _Model:
         group, stored, own = self._group_of[name], self._reader.trait(name), self._own(name)
         names, chromosome = job.variants.chromosomes
         segment = np.array([group.segment_of.get(name, -1) for name in names])[chromosome[job.index]]
-        return [
-            Segment(
-                range(low, high), group.test_covariates(s)[:, own], stored.predictions[s, own], stored.variance_ratio[s]
-            )
-            for low, high in pairwise(np.flatnonzero(np.diff(segment, prepend=-2, append=-2)).tolist())
-            for s in [segment[low]]
-        ]
+        segments = []
+        for low, high in pairwise(np.flatnonzero(np.diff(segment, prepend=-2, append=-2)).tolist()):
+            s = segment[low]
+            covariates = np.vstack([group.test_covariates(s)[:, own], job.subject.regression.basis[1:]])
+            segments.append(Segment(range(low, high), covariates, stored.predictions[s, own], stored.variance_ratio[s]))
+        return segments

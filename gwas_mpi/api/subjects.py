@@ -113,34 +113,22 @@ class Analysis:
         for t, trait in enumerate(study.traits):
             if trait.name not in self.failed:
                 by_samples.setdefault(np.packbits(trait.observed).tobytes(), []).append(t)
-        stems, step = (
-            results.file_names([trait.name for trait in study.traits], ""),
-            fingerprint(self._inputs, self._settings),
-        )
+        stems = results.file_names([trait.name for trait in study.traits], "")
+        step = fingerprint(self._inputs, self._settings)
         session.note_inputs(self._inputs)
         session.output.claim([stem + suffix for stem in stems.values() for suffix in suffixes], step)
 
         def analyse_together(members: list[int], folder: Path) -> None:
             keep, heading = study.traits[members[0]].observed, f"samples of {study.traits[members[0]].name}"
-            loaded, samples, covariates = (
-                self._genomes.load(keep, heading),
-                np.flatnonzero(keep),
-                study.covariates[:, keep],
-            )
-            if not kinship_of:
-                components, kinship = self._relatedness(loaded, samples, covariates, relatives, ancestry, heading)
-                covariates = np.vstack([covariates, components])
+            loaded, samples = self._genomes.load(keep, heading), np.flatnonzero(keep)
+            covariates, sought = study.covariates[:, keep], relatives and not kinship_of
+            components, kinship = self._relatedness(loaded, samples, covariates, sought, ancestry, heading)
+            covariates = np.vstack([covariates, components])
             for trait in (study.traits[t] for t in members):
                 kinship = kinship_of(trait.name) if kinship_of else kinship
                 subject = Subject(Regression(loaded.genome, trait.take(samples), covariates), kinship, session.seed)
-                paths = {suffix: folder / (stems[trait.name] + suffix) for suffix in suffixes}
-                job = Job(
-                    subject,
-                    study.covariate_names,
-                    self.files.variants,
-                    loaded.index,
-                    None if session.ranks.rank else paths,
-                )
+                paths = None if session.ranks.rank else {end: folder / (stems[trait.name] + end) for end in suffixes}
+                job = Job(subject, study.covariate_names, self.files.variants, loaded.index, paths)
                 try:
                     fault = analyse(job)
                     written.append(trait.name)
@@ -177,6 +165,7 @@ class Analysis:
         if ancestry or kinship is None:
             components, kinship = find_relatedness(self.session, self.files.variants, loaded, covariates, kinship)
             components = components if ancestry else components[:0]
-            found = {"principal components added": len(components), "pairs of relatives": len(kinship.values)}
+            found = {"principal components added": len(components)} if ancestry else {}
+            found |= {"pairs of relatives": len(kinship.values)} if relatives else {}
             self.session.count(found, f"relatedness in {heading}")
         return components, kinship
