@@ -6,11 +6,15 @@ The inputs are made once, by the product's own commands, and kept in DIR. `--pre
 """
 
 import argparse
+import os
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from selenium import webdriver
+from selenium.webdriver.support.wait import WebDriverWait
 from tools import read_table
 
 import gwas_mpi
@@ -42,6 +46,21 @@ def prepare(work, name):
     return out
 
 
+def seconds_to_open(page):
+    """Until headless Chromium has loaded the page and shown its last trait."""
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    for flag in [*flags.split(), "disable-sync", *["no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        start = time.perf_counter()
+        browser.get(page.as_uri())
+        browser.find_element("css selector", "#traits a:last-child").click()
+        WebDriverWait(browser, 60, 0.01).until(lambda _: browser.find_element("css selector", ".current .save"))
+        return time.perf_counter() - start
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
@@ -49,7 +68,7 @@ def main():
     parser.add_argument("--prepare", action="store_true")
     options = parser.parse_args()
     folders = {case: prepare(options.work.resolve(), CASES[case][0]) for case in options.cases}
-    print("| Case | Traits | Variants | Loci | Seconds | Peak MB | Page MB |\n" + "|---" * 7 + "|")
+    print("| Case | Traits | Variants | Loci | Seconds | Peak MB | Page MB | Seconds to open |\n" + "|---" * 8 + "|")
     for case, out in {} if options.prepare else folders.items():
         command = [sys.executable, "-m", "gwas_mpi", "report", "--out", out, "--quiet", "--threads", "1"]
         start = time.perf_counter()
@@ -57,7 +76,7 @@ def main():
         seconds, table = time.perf_counter() - start, read_table(out / "report.tsv")
         sizes = f"{len(table['trait']):,} | {max(table['n_variants']):,} | {sum(table['n_loci']):,}"
         megabytes = f"{int(done.stderr.split()[-1]) / 1000:,.0f} | {(out / 'report.html').stat().st_size / 1e6:.1f}"
-        print(f"| {case} | {sizes} | {seconds:.1f} | {megabytes} |")
+        print(f"| {case} | {sizes} | {seconds:.1f} | {megabytes} | {seconds_to_open(out / 'report.html'):.1f} |")
 
 
 if __name__ == "__main__":

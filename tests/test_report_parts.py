@@ -99,6 +99,7 @@ def test_a_binary_trait_gains_what_its_score_tests_gain():
         (1, 1, 0.3, []),
         (1.3, 1.1, 0.3, [("need not mean confounding", False)]),
         (1.3, 1.3, 0.0, [("look inflated", True)]),
+        (4, 3.5, 0.3, [("look inflated", True)]),
         (0.8, 0.8, 0.3, [("look deflated", False)]),
         (1, 1.7, 0.3, [("need not", False), ("Rare variants", True)]),
     ],

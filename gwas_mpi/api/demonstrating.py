@@ -85,8 +85,8 @@ def demo(**options: Any) -> DemoResult:
     fitted = step("run", "the mixed model, and a test of every variant", no_report=True, **inputs)
     step("score", "polygenic scores", geno=study.geno, model=out)
     step("finemap", "credible sets around the hits", geno=study.geno, hits=out, flank=_FLANK)
-    step("permute", "genome-wide thresholds from 1,000 permutations", geno=study.geno, model=out)
-    inputs["traits"] = _LASSO_TRAITS
+    inputs["traits"] = traits = _LASSO_TRAITS
+    step("permute", "genome-wide thresholds", geno=study.geno, model=out, traits=traits, replicates=500)
     step("lasso", "a sparse model, chosen by cross-validation", cv=5, **inputs)
     step("stability", "the variants selected in most half-samples", max_active=25, **inputs)
     step("bootstrap", "intervals for the lasso's coefficients", max_active=20, replicates=50, **inputs)

@@ -10,6 +10,8 @@ from gwas_mpi.reporting.chapter import Chapter, Note
 from gwas_mpi.reporting.statistics import TAIL, Quantiles
 
 _LEAST_VARIANTS = 1000
+_POLYGENIC_LAMBDA = 3
+"""Above this even a heritable trait gets a warning, since confounding also passes for heritability."""
 _RARE_CLASSES = (0, 1)
 _LATER = ("finemap", "lasso", "stability", "permute", "bootstrap")
 _CONVERGENCE = {
@@ -98,15 +100,15 @@ def _of_lambda(chapter: Chapter, tests: Quantiles, setting: Setting) -> Iterator
     elif setting.no_model:
         text = "Plain regression does not allow for relatives, or for ancestry beyond the covariates."
         yield Note(inflated, f"{text} Use `run`, or `test --model`, before trusting any locus.", True)
-    elif h2 > 2 * error and chapter.summary["held_out_r2"] > 0:
+    elif value > _POLYGENIC_LAMBDA or chapter.summary.get("h2") is None:
+        yield Note(inflated, f"Very many true effects would do that, but first rule out {causes}.", True)
+    elif h2 > 2 * error and (chapter.summary["held_out_r2"] or 0) > 0:
         yield Note(
             f"λ GC is {value:.2f}, which need not mean confounding.",
             f"The trait is heritable (h² = {h2:.2f}), and many true effects raise the median statistic, the more so "
             "in large samples and where LD is long. The model allows for relatives and for the ancestry that it "
             "finds, but not for batch effects. The intercept of LD score regression can tell the two apart.",
         )
-    elif chapter.summary.get("h2") is None:
-        yield Note(inflated, f"Many true effects would do that, and so would {causes}.", True)
     else:
         text = f"The model found too little heritability to explain that. The usual causes are {causes}."
         yield Note(inflated, f"{text} Add batch, centre or array as covariates, and check the QQ plot's classes.", True)

@@ -50,7 +50,7 @@ class Panel:
             return panel
         panel._warp = lambda y: np.minimum(y, knee) + knee / 2 * np.log(np.maximum(y, knee) / knee)
         panel.y_limits = (0, 1.12 * float(panel._warp(np.array(most))))
-        marked = [0, knee / 2, knee, 2.5 * knee, *(factor * 10**power for power in range(2, 9) for factor in (1, 3))]
+        marked = sorted({0, knee / 2, knee, 20, 50, *(k * 10**power for power in range(2, 9) for k in (1, 3))})
         shown = [(value, f"{value:,.0f}") for value in marked if panel.y(value) >= panel.top]
         panel.y_axis(f"{P_LABEL} (log scale above {knee:g})", shown)
         return panel
