@@ -80,7 +80,10 @@ def bolt(job, folder):
 
 
 def quickdraws(job, folder):
-    """It needs FIDs to be unique, so it gets copies of the tables in which they are the IIDs."""
+    """It needs FIDs to be unique, so it gets copies of the tables in which they are the IIDs.
+
+    On simulated traits it is told the true heritability, since its own estimate fails on small files.
+    """
     outcome, kind = Outcome(), ["--binary"] * job.binary
     folder.mkdir(parents=True, exist_ok=True)
     for suffix in (".bed", ".bim"):
@@ -93,7 +96,9 @@ def quickdraws(job, folder):
         rows = [["FID", "IID", *names], *zip(table["IID"], *(table[n] for n in ["IID", *names]), strict=True)]
         (folder / name).write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
     shared = ["--bed", folder / "g", "--covarFile", folder / "covar", *kind]
-    outcome.launch(["quickdraws-step-1", *shared, "--phenoFile", folder / "pheno", "--out", folder / "q"], job, folder)
+    (folder / "h2").write_text("0.4\n" * len(job.traits))
+    known = ["--h2_file", folder / "h2"] * job.pheno.with_name("true_samples.tsv").exists()
+    outcome.launch(["quickdraws-step-1", *shared, *known, "--phenoFile", folder / "pheno", "--out", folder / "q"], job, folder)
     second = ["--out_step1", folder / "q", "--unrel_sample_list", folder / "unrelated.txt", "--out", folder / "t"]
     outcome.launch(["quickdraws-step-2", *shared, *second, "--num_threads", job.threads], job, folder)
     for trait in job.traits:

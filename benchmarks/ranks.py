@@ -38,14 +38,15 @@ def tables(job, n_traits=None):
 def scaling(options):
     design = {"samples": options.samples, "variants": options.variants, "n_covariates": 9, "n_traits": 8, "seed": 4}
     job, model = simulate(options.work / "study", **design).with_population(), options.work / "fit"
-    print(f"Packed genotypes: {options.samples * options.variants / 2**22:.0f} MB")
+    print(f"Packed genotypes: {options.samples * options.variants / 2**22:.0f} MB, and five times that for `test`")
     print("| Command | One rank, s | Two, s | Ratio | Peak MB, one | Peak MB, each of two |\n" + "|---" * 6 + "|")
-    for command, arguments in (
-        ("fit", tables(job)),
-        ("test", ["--model", model]),
-        ("stability", [*tables(job, 1), "--replicates", 100]),
+    longer = simulate(options.work / "longer", **design | {"variants": 5 * options.variants, "n_traits": 1})
+    for command, own, arguments in (
+        ("fit", job, tables(job)),
+        ("test", longer, ["--model", model]),
+        ("stability", job, [*tables(job, 1), "--replicates", 200]),
     ):
-        one, two = (launch(n_ranks, command, job, options.work / command, *arguments) for n_ranks in (1, 2))
+        one, two = (launch(n_ranks, command, own, options.work / command, *arguments) for n_ranks in (1, 2))
         cells = (one.seconds[0], two.seconds[0], one.seconds[0] / two.seconds[0], one.peak_mb, two.peak_mb)
         print("| `{}` | {:.1f} | {:.1f} | {:.2f} | {:.0f} | {:.0f} |".format(command, *cells), flush=True)
 
@@ -136,7 +137,7 @@ def main():
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--mice", type=Path)
     parser.add_argument("--samples", type=int, default=20_000)
-    parser.add_argument("--variants", type=int, default=220_000)
+    parser.add_argument("--variants", type=int, default=110_000)
     options = parser.parse_args()
     return parts[options.part](options)
 

@@ -34,7 +34,8 @@ class CoordinateAscent:
         genotypes, backend, ranks = self.genotypes, self.genotypes.backend, self.genotypes.ranks
         sweeper = Sweeper(genotypes, self.correlations, models, designs)
         keeper = Keeper(genotypes, models, designs, tolerance) if ranks.rank == 0 else None
-        groups = [members for members in np.array_split(np.arange(len(models)), ranks.size) if len(members)]
+        # Dealt out in turn, since neighbours converge together and panels should shrink evenly.
+        groups = [np.arange(first, len(models), ranks.size) for first in range(min(len(models), ranks.size))]
         panel: Panel | None = None
         n_started = 0
 
