@@ -8,12 +8,14 @@ from gwas_mpi.options import COMMANDS
 
 if TYPE_CHECKING:
     from gwas_mpi.api import convert, fit, run, score, simulate, test
+    from gwas_mpi.api.demonstrating import demo
     from gwas_mpi.api.doctoring import doctor
     from gwas_mpi.api.finemapping import finemap
     from gwas_mpi.api.in_memory import Cohort
     from gwas_mpi.api.merging import merge
     from gwas_mpi.api.penalised import lasso
     from gwas_mpi.api.permuting import permute
+    from gwas_mpi.api.reporting import report
     from gwas_mpi.api.resampling import bootstrap, monte_carlo, stability
     from gwas_mpi.api.scheduling import slurm
 
@@ -23,6 +25,7 @@ __all__ = [
     "GwasError",
     "bootstrap",
     "convert",
+    "demo",
     "doctor",
     "finemap",
     "fit",
@@ -30,6 +33,7 @@ __all__ = [
     "merge",
     "monte_carlo",
     "permute",
+    "report",
     "run",
     "score",
     "simulate",

@@ -84,7 +84,7 @@ def correlation(x, y):
 
 
 def run(out, **options):
-    return gwas_mpi.run(out=out, **{"device": "cpu", "quiet": True} | options)
+    return gwas_mpi.run(out=out, **{"device": "cpu", "quiet": True, "no_report": True} | options)
 
 
 def simulate(out, **options):

@@ -4,7 +4,7 @@ Each takes its command's options as keyword arguments (`--test-geno` is `test_ge
 Bad input raises GwasError. Under a launcher, every rank must make the same call.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,12 @@ from gwas_mpi.session import open_session
 class RunResult(TestResult, FitResult):
     """The results of both steps."""
 
+    report: Path | None = None
+    """The page, unless `no_report` was given or it could not be made."""
+
 
 def run(**options: Any) -> RunResult:
-    """`fit`, then `test`. Needs `geno`, `pheno` and `out`."""
+    """`fit`, `test` and `report`. Needs `geno`, `pheno` and `out`."""
     source, tables, filters, fitting, testing, running, common = parse("run", options)
     with open_session("run", common, source, tables, filters, fitting, testing, running) as session:
         files = GenotypeFiles.of(source)
@@ -38,7 +41,12 @@ def run(**options: Any) -> RunResult:
             session, tested, filters, testing, first.identity, {trait.name: trait.binary for trait in first.traits}
         )
         fitted = first.run()
-        return RunResult(**vars(second.run(ModelReader(fitted.model))) | vars(fitted))
+        done = RunResult(**vars(second.run(ModelReader(fitted.model))) | vars(fitted))
+        if running.no_report:
+            return done
+        from gwas_mpi.api.reporting import report_on_run
+
+        return replace(done, report=report_on_run(session, tested))
 
 
 def fit(**options: Any) -> FitResult:

@@ -86,7 +86,7 @@ class Converting(Options):
 @dataclass(frozen=True, kw_only=True)
 class Running(Options):
     test_geno: Files = option("Genotypes to test, if not those of --geno.", ())
-    no_report: bool = option("Write tables only. This version has no other report.", False)
+    no_report: bool = option("Write the tables, but no report.html or figures.", False)
 
 
 COMMANDS = {
