@@ -96,6 +96,16 @@ def test_without_the_genotypes_it_says_so_and_clumps_by_distance(small, small_ru
     assert "were not found" not in text_of(result.page)
 
 
+def test_a_reference_panel_gives_ld_and_no_sample_is_named(small, folder, tmp_path):
+    for path in small.pheno.parent.glob("cohort.*"):
+        shutil.copy(path, tmp_path)
+    (tmp_path / "cohort.fam").write_text("".join(f"0 other{i} 0 0 0 -9\n" for i in range(1203)))
+    result = report(out=folder, geno=tmp_path / "cohort", locus_plots=1)
+    assert set(read_table(result.loci)["clumped_by"]) == {"ld"}
+    assert "no means by genotype" in text_of(result.page)
+    assert not re.search(r"\b(S|other)1\b", text_of(result.page))
+
+
 def test_relative_paths_are_found_from_another_folder(small, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(small.pheno.parent, tmp_path / "study"))
     gwas_mpi.fit(geno="cohort", pheno="traits.tsv", traits="Y1", out="model", **QUIET)
