@@ -1,4 +1,4 @@
-"""adelie's side of lasso_speed.py and lasso_accuracy.py. It runs in an environment with adelie and bed-reader.
+"""adelie's side of lasso_speed.py. It runs in an environment with adelie and bed-reader.
 
 Reads a .bed, converts it to adelie's SNP matrix, and fits the lasso to `--max-active` variants on the same grid of
 lambdas as gwas-mpi. Penalty factors stand in for standardising, which is adelie's fastest way.
@@ -49,8 +49,7 @@ def main():
             matrix, model, penalty=penalty, progress_bar=False, exit_cond=lambda s: n_active(s) >= options.max_active
         )
         seconds.append(time.perf_counter() - start)
-    beta = state.betas[:, n_covariates:].toarray()
-    np.savez(options.out, seconds=seconds, lambdas=state.lmdas, beta=beta)
+    np.savez(options.out, seconds=seconds, beta=state.betas.toarray(), intercept=state.intercepts)
 
 
 if __name__ == "__main__":

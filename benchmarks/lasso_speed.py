@@ -15,6 +15,10 @@ from pathlib import Path
 import numpy as np
 from tools import Job, Outcome, read_bim, read_table, simulate
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from lasso_reference import Objective, standardised
+from support import DOSAGE_OF_CODE, unpack, value_columns
+
 REFERENCE = {"samples": 20_000, "variants": 44_000, "n_covariates": 9, "n_traits": 2, "prevalence": "0,0.3", "seed": 2}
 PAPER = {"samples": 9_641, "variants": 1_047_986, "n_covariates": 9, "n_traits": 1, "prevalence": 0.5, "seed": 1}
 PAPER |= {"polygenicity": 2e-5, "h2": 0.1, "siblings": 0}
@@ -22,7 +26,7 @@ LIKELIHOODS = {"Y1": "linear", "Y2": "logistic"}
 SHAPES = {
     "1,000 x 2,000": {"samples": 1000, "variants": 2000},
     "20,000 x 44,000": {},
-    "200,000 x 11,000": {"samples": 200_000, "variants": 11_000},
+    "100,000 x 22,000": {"samples": 100_000, "variants": 22_000},
     "2,000 x 440,000": {"samples": 2000, "variants": 440_000, "polygenicity": 1e-4},
 }
 
@@ -57,9 +61,44 @@ def row(*cells):
     print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
 
 
+def objective_gap(job, folder, fit):
+    """adelie's objective over ours, less 1, at the last lambda that the two paths share."""
+    [trait], covariates = job.traits, value_columns(job.covar)
+    table, fixed = (read_table(folder / f"{trait}.lasso.{name}") for name in ("tsv.gz", "covariates.tsv"))
+    step, place = table["step"].max() - 1, {name: j for j, name in enumerate(read_bim(job.geno)["rsid"])}
+    own, theirs, n_samples = table["step"] == step, fit["beta"][step - 1], covariates.shape[1]
+    fits = [
+        ([place[name] for name in table["rsid"][own]], table["beta"][own], fixed["beta"][fixed["step"] == step]),
+        (
+            index := np.flatnonzero(theirs[len(covariates) :]),
+            theirs[len(covariates) :][index],
+            np.append(fit["intercept"][step - 1], theirs[: len(covariates)]),
+        ),
+    ]
+    rows = np.memmap(job.geno.with_suffix(".bed"), np.uint8, "r", 3).reshape(len(place), -1)
+    y, values = read_table(job.pheno)[trait], []
+    for index, beta, c in fits:
+        dosages = DOSAGE_OF_CODE[unpack(rows[index], n_samples)]
+        (x, spread), shift = standardised(dosages), np.eye(len(c))[0] * (beta @ np.nanmean(dosages, axis=1))
+        objective = Objective(x, y, np.vstack([np.ones(n_samples), covariates]), LIKELIHOODS[trait] == "logistic")
+        values.append(objective.value(beta * spread, c + shift, table["lambda"][own][0]))
+    return values[1] / values[0] - 1
+
+
 def path(options):
     reference = study(options.work / "reference", **REFERENCE)
-    row("Loss", "Solve, s", "adelie", "Ratio", "Process, s", "adelie", "Ratio", "Peak MB", "adelie", "Largest gap")
+    row(
+        "Loss",
+        "Solve, s",
+        "adelie",
+        "Ratio",
+        "Process, s",
+        "adelie",
+        "Ratio",
+        "Peak MB",
+        "adelie",
+        "Its objective over ours - 1",
+    )
     for trait, likelihood in LIKELIHOODS.items():
         job, folder = replace(reference, traits=[trait]), options.work / "ours"
         ours("lasso", job, folder)  # fills the disk cache and Numba's
@@ -67,13 +106,7 @@ def path(options):
         theirs, fit = adelie(
             options.adelie, job, options.work / "adelie", "--max-active", 200, "--dtype", options.dtype
         )
-        table, place = (
-            read_table(folder / f"{trait}.lasso.tsv.gz"),
-            {name: j for j, name in enumerate(read_bim(job.geno)["rsid"])},
-        )
-        own, beta = table["step"] == table["step"].max() - 1, np.zeros(len(place))
-        beta[[place[name] for name in table["rsid"][own]]] = table["beta"][own]
-        gap = np.abs(beta - fit["beta"][table["step"].max() - 2]).max() / np.abs(beta).max()
+        gap = objective_gap(job, folder, fit)
         solve, whole = (stages["Fitting the lasso"], fit["seconds"][0]), (outcome.seconds[0], theirs.seconds[0])
         memory = (round(outcome.peak_mb), round(theirs.peak_mb))
         row(likelihood, *solve, solve[1] / solve[0], *whole, whole[1] / whole[0], *memory, gap)

@@ -12,7 +12,7 @@ from gwas_mpi import GwasError
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.montecarlo import Fit, Scan
 from gwas_mpi.montecarlo.exchange import Exchange
-from gwas_mpi.montecarlo.families import Families
+from gwas_mpi.montecarlo.families import Families, find_families
 from gwas_mpi.montecarlo.permutation import adjusted_p_values, thresholds
 from gwas_mpi.montecarlo.stability import false_selections, plan_stability
 from gwas_mpi.traits import Trait
@@ -152,11 +152,18 @@ def test_splits_and_resamples_keep_families_and_cases():
     assert (counts == 0).mean() == pytest.approx(np.exp(-1), abs=0.1)
 
 
+def test_too_large_a_family_is_cut_at_its_distant_relationships(caplog):
+    kinship = Kinship(np.ones(9), np.stack([np.arange(8), np.arange(1, 9)], axis=1), np.tile([0.5, 0.12], 4))
+    assert find_families(kinship, 9, "y")[0].tolist() == [0] * 9
+    assert find_families(kinship, 8, "y")[0].tolist() == [0, 0, 1, 1, 2, 2, 3, 3, 4]
+    assert "only the closest 4 pairs are kept together" in caplog.text
+
+
 def test_permutations_keep_the_resemblance_of_relatives_and_each_level_of_risk():
     rng, kinship, covariance = np.random.default_rng(0), pedigree(), np.eye(1200)
     covariance[tuple(kinship.pairs.T)] = covariance[tuple(kinship.pairs.T[::-1])] = 0.4
     residual, risk = np.linalg.cholesky(covariance) @ rng.normal(size=1200), np.linspace(0, 1, 1200)
-    exchange = Exchange(kinship, residual, risk)
+    exchange = Exchange(kinship, residual, risk, "y")
     drawn, risks = np.stack([exchange.permute(np.stack([residual, risk]), rng) for _ in range(100)], axis=1)
     products = drawn[:, kinship.pairs].prod(axis=2).mean(axis=0)
     for own in (slice(0, 200), slice(200, 260)):

@@ -10,28 +10,22 @@ from typing import Any
 import numpy as np
 
 from gwas_mpi.kinship import Kinship
-from gwas_mpi.montecarlo.families import connected
-from gwas_mpi.penalised.problem import TraitError
+from gwas_mpi.montecarlo.families import find_families
 
-MAX_FAMILY = 5_000
+MAX_FAMILY = 2_000
 _COMMON = 10
 """Families of one shape that are enough to trade places."""
 _MAX_STRATA, _STRATUM = 20, 100
 
 
 class Exchange:
-    def __init__(self, kinship: Kinship, residual: np.ndarray, risk: np.ndarray | None) -> None:
+    def __init__(self, kinship: Kinship, residual: np.ndarray, risk: np.ndarray | None, trait: str) -> None:
         """`residual` has unit variance. Only families of about the same mean `risk`, if it is given, trade places."""
         self._strata: list[np.ndarray] = []
         rare: list[tuple[np.ndarray, np.ndarray]] = []
-        family = connected(kinship)
+        family, kinship = find_families(kinship, MAX_FAMILY, trait)
         sizes = np.bincount(family)
         self.largest_family = int(sizes.max())
-        if self.largest_family > MAX_FAMILY:
-            raise TraitError(
-                f"relatives join {self.largest_family:,} samples into one family, but a permutation can take "
-                f"{MAX_FAMILY:,}; give --kinship with closer pairs only, or --remove some of them"
-            )
         by_family = np.argsort(family, kind="stable")
         for size in np.unique(sizes):
             members, related = _relationships(kinship, by_family[sizes[family[by_family]] == size].reshape(-1, size))

@@ -13,29 +13,39 @@ _LEAST_RELATIONSHIPS = (0, 2**-2.5, 2**-1.5, np.inf)
 """Any, second degree, first degree, and none."""
 
 
-def connected(kinship: Kinship, least: float = 0) -> np.ndarray:
-    """Numbers from 0 the sets of samples that relationships of at least `least` join."""
-    pairs, n_samples = kinship.pairs[kinship.values >= least], len(kinship.diagonal)
-    if not len(pairs):
-        return np.arange(n_samples)
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
+def find_families(kinship: Kinship, largest: float, trait: str) -> tuple[np.ndarray, Kinship]:
+    """Numbers from 0 the sets of samples that relationships join, and gives those relationships.
 
-    return connected_components(coo_array((np.ones(len(pairs)), tuple(pairs.T)), (n_samples, n_samples)), False)[1]
+    The most distant are let go, a degree at a time, until no family is above `largest`.
+    """
+    n_samples = len(kinship.diagonal)
+    for least in _LEAST_RELATIONSHIPS:
+        kept = Kinship(
+            kinship.diagonal, kinship.pairs[kinship.values >= least], kinship.values[kinship.values >= least]
+        )
+        family = np.arange(n_samples)
+        if len(kept.values):
+            from scipy.sparse import coo_array
+            from scipy.sparse.csgraph import connected_components
+
+            graph = coo_array((np.ones(len(kept.values)), tuple(kept.pairs.T)), (n_samples, n_samples))
+            family = connected_components(graph, directed=False)[1]
+        if np.bincount(family).max() <= largest:
+            break
+    if least:
+        which = f"only the closest {len(kept.values):,} pairs" if len(kept.values) else "none"
+        log.warning(
+            "%s: relatives join over %d samples into one family, so %s are kept together", trait, largest, which
+        )
+    return family, kept
 
 
 class Families:
     """A family is a set of samples that relationships join; most samples are families of one."""
 
     def __init__(self, kinship: Kinship, trait: Trait) -> None:
-        for least in _LEAST_RELATIONSHIPS:
-            self.of_sample = connected(kinship, least)
-            sizes = np.bincount(self.of_sample)
-            if sizes.max() <= max(2, _LARGEST_SHARE * len(self.of_sample)):
-                break
-        if least:
-            kept = "only the closest relatives" if np.isfinite(least) else "no relatives"
-            log.warning("%s: relatives join too many samples, so resampling keeps %s together", trait.name, kept)
+        self.of_sample = find_families(kinship, max(2, _LARGEST_SHARE * len(trait.values)), trait.name)[0]
+        sizes = np.bincount(self.of_sample)
         self._cases = np.bincount(self.of_sample, trait.values * trait.binary).astype(np.int64)
         kind = self._cases * (sizes.max() + 1) + sizes
         order = np.argsort(kind, kind="stable")

@@ -63,7 +63,9 @@ class Permutation:
     def __init__(self, subject: Subject, segments: Sequence[Segment]) -> None:
         self._subject, self._nulls = subject, [_Null(subject, segment) for segment in segments]
         self._pearson = np.array([null.residual / null.root for null in self._nulls])
-        self.exchange = Exchange(subject.kinship, self._pearson[0] / self._pearson[0].std(), self._nulls[0].risk)
+        first, standard = self._nulls[0], self._pearson[0] / self._pearson[0].std()
+        self.exchange = Exchange(subject.kinship, standard, first.risk, subject.trait.name)
+        self._spread = first.spread(first.residual)
         self._scale: np.ndarray | None = None
 
     def score_tests(self) -> np.ndarray:
@@ -84,8 +86,8 @@ class Permutation:
         scans = []
         for null, row in zip(self._nulls, self.exchange.permute(self._pearson, replicate.rng), strict=True):
             residual = null.adjust(row * null.root)
-            if self._scale is not None:
-                residual *= len(residual) / null.spread(residual)
+            # Each statistic is put on the trait's own scale, which allows for any relatives that were parted.
+            residual *= (self._spread if self._scale is None else len(residual)) / null.spread(residual)
             scans.append(Scan(residual, scale=self._scale, within=null.segment.within))
         return {"maximum": max(best.scores.max(initial=0) for best in (yield scans))}
 
