@@ -98,7 +98,9 @@ def quickdraws(job, folder):
     shared = ["--bed", folder / "g", "--covarFile", folder / "covar", *kind]
     (folder / "h2").write_text("0.4\n" * len(job.traits))
     known = ["--h2_file", folder / "h2"] * job.pheno.with_name("true_samples.tsv").exists()
-    outcome.launch(["quickdraws-step-1", *shared, *known, "--phenoFile", folder / "pheno", "--out", folder / "q"], job, folder)
+    outcome.launch(
+        ["quickdraws-step-1", *shared, *known, "--phenoFile", folder / "pheno", "--out", folder / "q"], job, folder
+    )
     second = ["--out_step1", folder / "q", "--unrel_sample_list", folder / "unrelated.txt", "--out", folder / "t"]
     outcome.launch(["quickdraws-step-2", *shared, *second, "--num_threads", job.threads], job, folder)
     for trait in job.traits:

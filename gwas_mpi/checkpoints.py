@@ -46,6 +46,10 @@ class Checkpoints:
     def load(self, name: str) -> Arrays | None:
         return None
 
+    def load_all(self) -> list[Arrays]:
+        """Everything that this part has saved."""
+        return []
+
     def save(self, name: str, arrays: Mapping[str, Any]) -> None:
         """`arrays` are the same on every rank."""
 

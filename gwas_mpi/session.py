@@ -5,13 +5,14 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 import threadpoolctl
 
 from gwas_mpi import __version__
@@ -22,7 +23,7 @@ from gwas_mpi.io.ledger import Ledger
 from gwas_mpi.io.output import OutputFolder
 from gwas_mpi.options.base import Options
 from gwas_mpi.options.common import Common, Splitting
-from gwas_mpi.parallel import Ranks, Task, world
+from gwas_mpi.parallel import Ranks, Task, weighted_share, world
 from gwas_mpi.progress import Progress, StderrHandler
 
 log = logging.getLogger("gwas_mpi")
@@ -52,6 +53,11 @@ class Session:
         elif len(self._ledgers) == 1 and (others := [path.name for path in folder.glob("*") if path.name != step]):
             log.warning("%s holds work on other inputs or options (%s), which is not used", folder, few(others, 3))
         return found
+
+    def own_work(self, sizes: np.ndarray, is_done: Callable[[int], bool]) -> list[int]:
+        """This rank's share of those pieces of work, of these `sizes`, that fall to this task and are not yet done."""
+        waiting = [i for i in weighted_share(sizes, self.task.number - 1, self.task.count) if not is_done(i)]
+        return [waiting[i] for i in weighted_share(sizes[waiting], self.ranks.rank, self.ranks.size)]
 
     def scratch(self) -> Path:
         """Collective: a new folder that all ranks see, and that goes when the command ends."""

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # One part of the work a job. To repeat some: sbatch --array=3,7 @NAME@.sbatch
 #SBATCH --job-name=gwas-@NAME@
-#SBATCH --output=@NAME@-%a.log
+#SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
 #SBATCH --array=1-@COUNT@
 #SBATCH --cpus-per-task=@THREADS@

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Step 1. The ranks share the variants. A job that is pre-empted or runs out of time goes on from its checkpoints.
 #SBATCH --job-name=gwas-@NAME@
-#SBATCH --output=@NAME@.log
+#SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
 #SBATCH --ntasks=@COUNT@
 #SBATCH --cpus-per-task=@THREADS@

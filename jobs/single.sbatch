@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # One process, with no GPU.
 #SBATCH --job-name=gwas-@NAME@
-#SBATCH --output=@NAME@.log
+#SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=@THREADS@

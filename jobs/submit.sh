@@ -3,7 +3,8 @@
 # To go on after a failure, name the jobs that are left: submit.sh merge report
 set -euo pipefail
 cd "$(dirname "$0")"
-options=(@ARGUMENTS@)
+options=(--output="${PWD//%/%%}/%x-%j.log")  # SLURM would expand a % in the folder's name too
+options+=(@ARGUMENTS@)
 [ $# -gt 0 ] || set -- @JOBS@
 
 ids=()

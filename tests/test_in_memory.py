@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from support import read_bed, value_columns, z_scores
+from support import read_bed, read_table, value_columns, z_scores
 
 import gwas_mpi
 from gwas_mpi import Cohort, GwasError
@@ -60,6 +60,17 @@ def test_frames_are_matched_by_their_ids(tmp_path):
     ]:
         with pytest.raises(GwasError, match=message):
             gwas_mpi.test(**inputs | wrong)
+
+
+def test_every_result_converts(small, small_run):
+    inputs = {"geno": small.geno, "pheno": small.pheno, "traits": "Y1", **CPU}
+    for result, column in (
+        (gwas_mpi.finemap(region="1:1-50000000", **inputs), "pip"),
+        (gwas_mpi.lasso(max_active=5, **inputs), "beta"),
+        (gwas_mpi.stability(replicates=4, **inputs), "selection_probability"),
+        (gwas_mpi.permute(replicates=20, **inputs), "family_wise_p_value"),
+    ):
+        np.testing.assert_array_equal(result.to_pandas("Y1")[column], read_table(result.tables["Y1"])[column])
 
 
 def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):

@@ -162,3 +162,28 @@ def test_tasks_of_step_two_merge_to_the_whole(small, small_run, tmp_path, monkey
     os.utime(geno)
     with pytest.raises(GwasError, match=r"cohort\.bed: changed or gone"):
         gwas_mpi.merge(out="../again", parts=["../a", "."], **CPU)
+
+
+@pytest.mark.parametrize(
+    ("command", "stage", "options"),
+    [
+        ("finemap", "Fine-mapping", {"windows": 200, "memory": "2M"}),
+        ("stability", "Fitting half-samples", {"replicates": 12, "batch": 2}),
+        ("permute", "Permuting", {"replicates": 30, "batch": 4}),
+        ("bootstrap", "Fitting resamples", {"replicates": 9, "batch": 2, "max_active": 5}),
+    ],
+)
+def test_other_analyses_split_into_tasks_and_survive_a_kill(small, tmp_path, command, stage, options):
+    inputs = {"geno": small.geno[0], "pheno": small.pheno, "traits": "Y1,Y2", **options}
+    function, words = getattr(gwas_mpi, command), [f"--{k.replace('_', '-')}={v}" for k, v in inputs.items()]
+    whole = function(**inputs, out=tmp_path / "whole", **CPU)
+    killed = signalled(signal.SIGKILL, stage, command, *words, "--task=1/2", "--out", tmp_path / "parts")
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    for task in (2, 1):
+        assert function(**inputs, out=tmp_path / "parts", task=f"{task}/2", **CPU).tables == {}
+    assert "Going on from" in (tmp_path / "parts/run.task-1.log").read_text()
+    with pytest.MonkeyPatch.context() as patch:  # nothing is left to compute
+        patch.setattr("gwas_mpi.montecarlo.driver._serve", None)
+        patch.setattr("gwas_mpi.finemapping.solver.Solver.solve", None)
+        merged = gwas_mpi.merge(out=tmp_path / "parts", **CPU)
+    assert [text(path) for path in merged.tables.values()] == [text(whole.tables[t]) for t in ("Y1", "Y2")]

@@ -10,6 +10,7 @@ import numpy as np
 
 from gwas_mpi.api.finemapping_loci import Job, list_jobs
 from gwas_mpi.api.finemapping_traits import AdjustedTraits, find_model
+from gwas_mpi.api.frames import TraitTables
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.networks import exercise
 from gwas_mpi.backend.selfcheck import verify
@@ -38,7 +39,7 @@ _BATCH_JOBS = 256
 
 
 @dataclass(frozen=True)
-class FinemapResult:
+class FinemapResult(TraitTables):
     tables: dict[str, Path]
     """Each trait's variants, with their inclusion probabilities."""
     sets: dict[str, Path]
@@ -56,10 +57,10 @@ def finemap(genotypes: Any = None, trait: Any = None, /, **options: Any) -> Any:
         from gwas_mpi.api.finemapping_arrays import finemap_arrays
 
         return finemap_arrays(genotypes, trait, **options)
-    source, regions, sources, method, filters, common = parse("finemap", options)
-    with open_session("finemap", common, source, regions, sources, method, filters) as session:
+    source, regions, sources, method, filters, splitting, common = parse("finemap", options)
+    with open_session("finemap", common, source, regions, sources, method, filters, splitting) as session:
         step = FinemapStep(session, GenotypeFiles.of(source), regions, sources, method, filters)
-        return step.write(step.solve(step.own_jobs()))
+        return step.run()
 
 
 class FinemapStep:
@@ -124,10 +125,19 @@ class FinemapStep:
                 f"{self._bytes(largest) / 2**20:,.1f} MB, but a rank has {free / 2**20:,.1f} MB; choose smaller loci"
             )
 
-    def own_jobs(self) -> list[Job]:
-        """This rank's run of the jobs, with about its share of their variants."""
-        ranks, sizes = self._session.ranks, np.array([len(job.variants) for job in self.jobs])
-        return [self.jobs[i] for i in weighted_share(sizes, ranks.rank, ranks.size)]
+    def run(self) -> FinemapResult:
+        """Solves the jobs of this task that are not among the checkpoints. A whole run then writes the tables."""
+        session, sizes = self._session, np.array([len(job.variants) for job in self.jobs], int)
+        ledger = session.checkpoints(self.identity)
+        with session.progress.stage("Fine-mapping"):
+            mine = session.own_work(sizes, lambda number: str(number) in ledger)
+            for number, (_, arrays) in zip(mine, self.solve([self.jobs[number] for number in mine]), strict=True):
+                ledger.put_arrays(str(number), arrays)
+        if session.task.count > 1:
+            return FinemapResult({}, {}, self._traits.failed)
+        ledger.sync()
+        ours = weighted_share(sizes, session.ranks.rank, session.ranks.size)
+        return self.write((self.jobs[number], ledger.get_arrays(str(number))) for number in ours)
 
     def solve(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
         """Not collective. A result depends on its own job alone."""
@@ -166,7 +176,7 @@ class FinemapStep:
         """Collective. Rank after rank, `solved` must cover the jobs in their order."""
         session, n_sets, unsettled = self._session, 0, []
         trait_of = {name: trait for names in (self._tables, self._sets) for trait, name in names.items()}
-        with session.output.staging(self.identity, trait_of) as folder, session.progress.stage("Fine-mapping"):
+        with session.output.staging(self.identity, trait_of) as folder, session.progress.stage("Writing tables"):
             shared = SharedFiles(folder, session.ranks)
             for trait in self._tables:
                 shared.begin(self._tables[trait], results.header(credible_sets.COLUMNS))

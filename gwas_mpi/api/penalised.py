@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gwas_mpi.api.frames import TraitTables
 from gwas_mpi.api.subjects import Analysis, Job
 from gwas_mpi.io import pgs
 from gwas_mpi.montecarlo.validation import Validation, cross_validate
@@ -28,7 +29,7 @@ _USUAL_ACTIVE = 200
 
 
 @dataclass(frozen=True)
-class LassoResult:
+class LassoResult(TraitTables):
     tables: dict[str, Path]
     """Each trait's non-zero effects, at every lambda."""
     paths: dict[str, Path]

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from gwas_mpi.api.frames import TraitTables
 from gwas_mpi.api.subjects import Analysis, Job
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.model_file import ModelReader
 from gwas_mpi.io.study import Study
 from gwas_mpi.kinship import Kinship
-from gwas_mpi.montecarlo.driver import run_replicates
 from gwas_mpi.montecarlo.permutation import ALPHAS, Permutation, Segment, adjusted_p_values, thresholds
 from gwas_mpi.options import parse
 from gwas_mpi.options.penalised import Batching, Permuting
@@ -27,7 +27,7 @@ _DENSE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class PermuteResult:
+class PermuteResult(TraitTables):
     tables: dict[str, Path]
     """Each variant's statistic and family-wise p-value."""
     nulls: dict[str, Path]
@@ -38,7 +38,9 @@ class PermuteResult:
 
 def permute(**options: Any) -> PermuteResult:
     """Permutes each trait's residuals. Needs `geno`, `out`, and `pheno` or `model`."""
-    source, tables, filters, candidates, relatives, ancestry, own, batching, common = groups = parse("permute", options)
+    source, tables, filters, candidates, relatives, ancestry, own, batching, _, common = groups = parse(
+        "permute", options
+    )
     if own.statistic == "score" and candidates.groups:
         raise GwasError("--groups needs --statistic lasso")
     if tables.model and (own.statistic == "lasso" or relatives.kinship or relatives.no_relatives):
@@ -70,8 +72,8 @@ def _permute(session: Session, job: Job, segments: list[Segment], options: Permu
         with session.progress.stage("Testing variants"):
             statistics = permutation.score_tests()
     with session.progress.stage("Permuting"):
-        about = (options.replicates, session.progress, batching.batch, len(segments))
-        maxima = np.array([result["maximum"] for result in run_replicates(subject, permutation.routine, *about)])
+        about = (options.replicates, batching.batch, len(segments))
+        maxima = np.array([result["maximum"] for result in job.replicates(permutation.routine, *about)])
     if by_score:
         p_values = adjusted_p_values(statistics, maxima)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gwas_mpi.api.frames import TraitTables
 from gwas_mpi.api.subjects import Analysis, Job
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.variants import Variants
@@ -27,7 +28,7 @@ _USUAL_ACTIVE = 50
 
 
 @dataclass(frozen=True)
-class ResamplingResult:
+class ResamplingResult(TraitTables):
     tables: dict[str, Path]
     """One row a variant."""
     summaries: dict[str, Path]
@@ -46,7 +47,7 @@ class MonteCarloResult:
 
 def stability(**options: Any) -> ResamplingResult:
     """Stability selection for each trait. Needs `geno`, `pheno` and `out`."""
-    source, tables, filters, candidates, relatives, ancestry, own, batching, common = groups = parse(
+    source, tables, filters, candidates, relatives, ancestry, own, batching, _, common = groups = parse(
         "stability", options
     )
     with open_session("stability", common, *groups[:-1]) as session:
@@ -61,7 +62,7 @@ def stability(**options: Any) -> ResamplingResult:
 
 def bootstrap(**options: Any) -> ResamplingResult:
     """Bootstraps each trait's lasso at one lambda. Needs `geno`, `pheno` and `out`."""
-    source, tables, filters, candidates, relatives, own, batching, common = groups = parse("bootstrap", options)
+    source, tables, filters, candidates, relatives, own, batching, _, common = groups = parse("bootstrap", options)
     with open_session("bootstrap", common, *groups[:-1]) as session:
         analysis = Analysis(session, source, filters, candidates, relatives)
         study = analysis.read_study(tables)
@@ -81,7 +82,7 @@ def monte_carlo(routine: Routine, replicates: int, **options: Any) -> MonteCarlo
         def analyse(job: Job) -> None:
             name = job.subject.trait.name
             with session.progress.stage("Running replicates"):
-                found[name] = run_replicates(job.subject, routine, replicates, session.progress, batching.batch)
+                found[name] = run_replicates(job.subject, routine, range(replicates), session.progress, batching.batch)
             variants[name] = job.variants.take(job.index)
 
         analysis.run(analysis.read_study(tables), (), analyse, ancestry=not ancestry.no_ancestry)
@@ -92,7 +93,7 @@ def _stability(session: Session, job: Job, options: Subsampling, batching: Batch
     genome, pairs = job.subject.regression.genome, options.sampling == "pairs"
     plan = plan_stability(options.max_active, len(genome), options.replicates, pairs, options.false_selections)
     with session.progress.stage("Fitting half-samples"):
-        results = run_replicates(job.subject, plan.routine, options.replicates, session.progress, batching.batch)
+        results = job.replicates(plan.routine, options.replicates, batching.batch)
     places = (job.variants.chromosomes[1][job.index], job.variants.position.to_numpy()[job.index])
     found = tally(results, genome, *places, options.clump_r2, int(1000 * options.clump_kb))
     stable = found.probability >= plan.threshold
@@ -136,7 +137,7 @@ def _bootstrap(session: Session, job: Job, options: Resampling, batching: Batchi
     estimate = path.points[0]
     with session.progress.stage("Fitting resamples"):
         routine = Bootstrap(estimate.lambda_).routine
-        results = run_replicates(job.subject, routine, options.replicates, session.progress, batching.batch)
+        results = job.replicates(routine, options.replicates, batching.batch)
     if n_unsolved := sum(not result["solved"] for result in results):
         raise TraitError(f"{n_unsolved} resamples need more active variants than a fit can hold; raise lambda")
     job.write_variants(BOOTSTRAP[0], *intervals(estimate, results, options.level))

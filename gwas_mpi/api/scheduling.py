@@ -39,6 +39,8 @@ class Study:
 def slurm(**options: Any) -> Study:
     """Writes `out`/jobs, after checking the inputs. Takes the options of `run`; `threads` is the cores of a rank."""
     source, tables, filters, fitting, testing, running, scheduling, common = groups = parse("slurm", options)
+    if "\\" in str(common.out.absolute()):
+        raise GwasError("--out: SLURM cannot write logs to a folder with a backslash in its name")
     # A login node need have neither the GPU nor the cores of the jobs.
     with open_session("slurm", replace(common, device="cpu", threads=1), *groups[:-1]) as session:
         files = GenotypeFiles.of(source)
@@ -53,7 +55,7 @@ def slurm(**options: Any) -> Study:
         tasks = scheduling.tasks or min(1000, math.ceil(n_tested * len(tested.samples) / _GENOTYPES_A_TASK))
 
         second = replace(source, geno=running.test_geno or source.geno)
-        shared, out = replace(common, threads=None, keep_going=True), common.out.absolute()
+        shared, out = replace(common, threads=None, keep_going=True, quiet=False), common.out.absolute()
         last = replace(shared, device="cpu", memory=None)
         fit_memory = sizes.fit(scheduling.ranks, gpu, common.memory_bytes)
         model, hits = f"--model={out}", f"--hits={out}"

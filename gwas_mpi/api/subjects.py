@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,19 @@ from gwas_mpi.api.genomes import GenomeSource, Loaded
 from gwas_mpi.api.relatedness import find_relatedness, no_relatives
 from gwas_mpi.backend import descent
 from gwas_mpi.backend.selfcheck import verify
+from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io import results
 from gwas_mpi.io.filters import filter_samples
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.output import fingerprint
 from gwas_mpi.io.relatives import read_kinship
+from gwas_mpi.io.snapshots import StoredCheckpoints
 from gwas_mpi.io.study import Study, read_study
 from gwas_mpi.io.variants import Variants
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.mixed.screening import unusable_traits
-from gwas_mpi.montecarlo.driver import Subject
+from gwas_mpi.montecarlo.driver import Result, Routine, Subject, run_replicates
 from gwas_mpi.options.common import Filters, Genotypes, Tables
 from gwas_mpi.options.penalised import Candidates, Relatives
 from gwas_mpi.penalised.problem import Regression, TraitError
@@ -30,6 +33,10 @@ from gwas_mpi.session import Session
 
 log = logging.getLogger(__name__)
 _ROWS = 2**16
+
+
+class _ShareDone(Exception):
+    """An array task has done its replicates of one trait."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,17 @@ class Job:
     """Where each variant of the genome is among `variants`."""
     paths: dict[str, Path] | None
     """By suffix."""
+    session: Session
+    checkpoints: Checkpoints
+
+    def replicates(self, routine: Routine, count: int, batch: int | None, width: int = 1) -> list[Result]:
+        """The results of all. An array task does its share, and then leaves the rest of the analysis to `merge`."""
+        task = self.session.task
+        own = range((task.number - 1) * count // task.count, task.number * count // task.count)
+        found = run_replicates(self.subject, routine, own, self.session.progress, batch, width, self.checkpoints)
+        if task.count > 1:
+            raise _ShareDone
+        return found
 
     def write_plain(self, suffix: str, columns: Mapping[str, Any]) -> None:
         if self.paths:
@@ -118,7 +136,9 @@ class Analysis:
         session.note_inputs(self._inputs)
         session.output.claim([stem + suffix for stem in stems.values() for suffix in suffixes], step)
 
-        def analyse_together(members: list[int], folder: Path) -> None:
+        checkpoints = StoredCheckpoints(session.checkpoints(step), session.ranks)
+
+        def analyse_together(members: list[int], folder: Path | None) -> None:
             keep, heading = study.traits[members[0]].observed, f"samples of {study.traits[members[0]].name}"
             loaded, samples = self._genomes.load(keep, heading), np.flatnonzero(keep)
             covariates, sought = study.covariates[:, keep], relatives and not kinship_of
@@ -127,11 +147,21 @@ class Analysis:
             for trait in (study.traits[t] for t in members):
                 kinship = kinship_of(trait.name) if kinship_of else kinship
                 subject = Subject(Regression(loaded.genome, trait.take(samples), covariates), kinship, session.seed)
-                paths = None if session.ranks.rank else {end: folder / (stems[trait.name] + end) for end in suffixes}
-                job = Job(subject, study.covariate_names, self.files.variants, loaded.index, paths)
+                paths = {end: folder / (stems[trait.name] + end) for end in suffixes} if folder else None
+                job = Job(
+                    subject,
+                    study.covariate_names,
+                    self.files.variants,
+                    loaded.index,
+                    paths,
+                    session,
+                    checkpoints.within(trait.name),
+                )
                 try:
                     fault = analyse(job)
                     written.append(trait.name)
+                except _ShareDone:
+                    continue
                 except TraitError as error:
                     fault = str(error)
                 if fault:
@@ -139,13 +169,14 @@ class Analysis:
 
         written: list[str] = []
         trait_of = {stem + suffix: name for name, stem in stems.items() for suffix in suffixes}
-        with session.output.staging(step, trait_of) as folder:
+        is_whole = session.task.count == 1
+        with session.output.staging(step, trait_of) if is_whole else nullcontext() as folder:
             for members in by_samples.values():
                 try:
-                    analyse_together(members, folder)
+                    analyse_together(members, None if session.ranks.rank else folder)
                 except TraitError as error:
                     self.failed |= {study.traits[t].name: str(error) for t in members}
-            if not written:
+            if is_whole and not written:
                 raise GwasError(f"no trait has results; {few([f'{k}: {why}' for k, why in self.failed.items()], 2)}")
         for name, reason in self.failed.items():
             log.warning("%s: %s", name, reason)

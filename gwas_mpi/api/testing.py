@@ -28,7 +28,6 @@ from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.io.variants import Located
 from gwas_mpi.options.common import Filters
 from gwas_mpi.options.gwas import Testing
-from gwas_mpi.parallel import weighted_share
 from gwas_mpi.parallel.threads import in_threads
 from gwas_mpi.session import Session
 
@@ -164,9 +163,7 @@ class TestStep:
 
     def _run_pass(self, scan: Scan, number: int, ledger: Ledger) -> None:
         session, sizes = self._session, np.array([unit.n_variants for unit in self._units])
-        ours = weighted_share(sizes, ledger.task.number - 1, ledger.task.count)
-        waiting = [u for u in ours if f"{number} {u}" not in ledger]
-        mine = [waiting[i] for i in weighted_share(sizes[waiting], session.ranks.rank, session.ranks.size)]
+        mine = session.own_work(sizes, lambda u: f"{number} {u}" in ledger)
         tests = zip(mine, scan.jobs([self._units[u] for u in mine]), strict=True)
         jobs = (lambda u=u, job=job: ledger.put(f"{number} {u}", job()) for u, job in tests)
         for done, _ in enumerate(in_threads(jobs, len(mine), session.backend.enter_thread)):

@@ -41,6 +41,9 @@ class Ledger:
     def __len__(self) -> int:
         return len(self._index)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index)
+
     def __contains__(self, key: str) -> bool:
         return key in self._index
 

@@ -29,7 +29,7 @@ class StoredCheckpoints(Checkpoints):
 
     def within(self, name: str) -> "StoredCheckpoints":
         inner = StoredCheckpoints(self._ledger, self._ranks)
-        inner._prefix = f"{self._prefix}{name}/"
+        inner._prefix = f"{self._prefix}{name!r}/"
         return inner
 
     def _loops(self) -> str:
@@ -37,6 +37,9 @@ class StoredCheckpoints(Checkpoints):
 
     def load(self, name: str) -> Arrays | None:
         return self._ledger.get_arrays(self._prefix + name) if self._prefix + name in self._ledger else None
+
+    def load_all(self) -> list[Arrays]:
+        return [self._ledger.get_arrays(key) for key in self._ledger if key.startswith(self._prefix)]
 
     def save(self, name: str, arrays: Mapping[str, Any]) -> None:
         if self._ranks.rank == 0:

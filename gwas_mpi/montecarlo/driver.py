@@ -1,4 +1,4 @@
-"""The replicate driver: seeds, batches and ranks."""
+"""The replicate driver: seeds, batches, ranks and checkpoints."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.errors import GwasError
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.montecarlo.families import Families
@@ -63,15 +64,26 @@ the replicate's own streams."""
 
 
 def run_replicates(
-    subject: Subject, routine: Routine, count: int, progress: Progress, batch: int | None = None, width: int = 1
+    subject: Subject,
+    routine: Routine,
+    indices: range,
+    progress: Progress,
+    batch: int | None = None,
+    width: int = 1,
+    checkpoints: Checkpoints | None = None,
 ) -> list[Result]:
-    """Collective: the results of replicates 0 to count - 1, on every rank. `width` is how many requests each makes."""
+    """Collective: the results of the replicates `indices`, on every rank. `width` is how many requests each makes."""
     size = batch or int(np.clip(_BATCH_CELLS // (width * subject.regression.genome.n_samples), 4, _MAX_BATCH))
-    results: dict[int, Result] = {}
-    for finished in batches(subject, routine, range(count), size):
+    checkpoints, results = checkpoints or Checkpoints(), dict[int, Result]()
+    for key, array in (item for saved in checkpoints.load_all() for item in saved.items()):
+        index, _, name = key.partition(" ")
+        results.setdefault(int(index), {})[name] = array
+    for finished in batches(subject, routine, [index for index in indices if index not in results], size):
+        arrays = {f"{index} {name}": array for index, result in finished.items() for name, array in result.items()}
+        checkpoints.save(f"from {min(finished)}", arrays)
         results |= finished
-        progress.update(len(results), count)
-    return [results[index] for index in range(count)]
+        progress.update(len(results), len(indices))
+    return [results[index] for index in indices]
 
 
 def batches(subject: Subject, routine: Routine, indices: Sequence[int], size: int) -> Iterator[dict[int, Result]]:

@@ -49,7 +49,7 @@ def cross_validate(subject: Subject, fit: Fit, n_folds: int, progress: Progress)
             new = [point for point in new if np.isclose(point.lambda_, grid[len(points) :], 1e-9, 0).any()]
         if new:
             routine = partial(_fold, lambdas=[point.lambda_ for point in new], n_folds=n_folds, earlier=folds[-1:])
-            folds.append(run_replicates(subject, routine, n_folds, progress))
+            folds.append(run_replicates(subject, routine, range(n_folds), progress))
         points, validation = points + new, _summarise(folds)
         ahead = grid[len(points) :][: _steps_ahead(validation)].tolist()
         was_stopped = len(new) < len(stretch.lambdas)

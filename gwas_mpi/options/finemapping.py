@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gwas_mpi.options.base import Command, Numbers, Options, option
-from gwas_mpi.options.common import Common, Filters, Genotypes, Tables
+from gwas_mpi.options.common import Common, Filters, Genotypes, Splitting, Tables
 
 MAX_LAYERS, MAX_WIDTH, MAX_EFFECTS = 4, 16, 100
 
@@ -80,7 +80,7 @@ COMMANDS = {
     "finemap": Command(
         "Find the likely causal variants of loci: inclusion probabilities and credible sets.",
         "--geno cohort --hits results --out results",
-        (Genotypes, Regions, Sources, Finemapping, Filters, Common),
+        (Genotypes, Regions, Sources, Finemapping, Filters, Splitting, Common),
         "gwas_mpi.api.finemapping",
     ),
 }

@@ -5,7 +5,7 @@ from math import inf
 from pathlib import Path
 
 from gwas_mpi.options.base import Command, Numbers, Options, option
-from gwas_mpi.options.common import Common, Filters, Genotypes, Tables
+from gwas_mpi.options.common import Common, Filters, Genotypes, Splitting, Tables
 
 MAX_ACTIVE = 5_000
 """The most variants in a lasso model."""
@@ -158,19 +158,19 @@ COMMANDS = {
     "stability": Command(
         "Find the variants that the lasso selects in most half-samples.",
         _FILES,
-        (*_INPUTS, Ancestry, Subsampling, Batching, Common),
+        (*_INPUTS, Ancestry, Subsampling, Batching, Splitting, Common),
         "gwas_mpi.api.resampling",
     ),
     "bootstrap": Command(
         "Give the lasso's coefficients intervals and selection frequencies.",
         f"{_FILES} --max-active 50",
-        (*_INPUTS, Resampling, Batching, Common),
+        (*_INPUTS, Resampling, Batching, Splitting, Common),
         "gwas_mpi.api.resampling",
     ),
     "permute": Command(
         "Find family-wise p-values and genome-wide thresholds by permutation.",
         _FILES,
-        (Genotypes, TablesOrModel, Filters, Candidates, Relatives, Ancestry, Permuting, Batching, Common),
+        (Genotypes, TablesOrModel, Filters, Candidates, Relatives, Ancestry, Permuting, Batching, Splitting, Common),
         "gwas_mpi.api.permuting",
     ),
 }
