@@ -124,6 +124,7 @@ class Scan:
             genotypes = read(variants.places[start : start + size], self._subset)
             with self._device:
                 pieces.append(test.run(genotypes))
+            del genotypes  # so that the next run reuses its memory, which is in the cache
         encode, rows, dropped = layout.encoder(variants), [], []
         for found in map(Associations.join, zip(*pieces, strict=True)):
             columns, kept = _columns(found), np.ones(len(variants), bool)

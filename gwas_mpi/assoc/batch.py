@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gwas_mpi.assoc.base import Associations, Reading
-from gwas_mpi.assoc.missing import MissingCalls, by_sample
 from gwas_mpi.backend.base import Backend, Digits, slices_for
+from gwas_mpi.backend.cpu.missing import MissingCalls, by_sample
 from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane, Words, to_words
 from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array, pack, pad_samples
 

@@ -79,8 +79,9 @@ def slices_for(rows: np.ndarray, precision: float) -> int:
     """The fewest slices that resolve a typical entry of each of `rows` to `precision`, whatever its outliers."""
     spread = 1.0
     for row in np.abs(rows):
-        if row.any():
-            spread = max(spread, float(row.max() / np.quantile(row[row > 0], 0.75)))
+        if len(sizes := row[row > 0]):
+            sizes.partition(place := 3 * (len(sizes) - 1) // 4)
+            spread = max(spread, float(sizes[place:].max() / sizes[place]))
     return next((n for n in range(1, MAX_SLICES) if spread / digit_limit(n) <= precision), MAX_SLICES)
 
 

@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.extending import intrinsic
 
+from gwas_mpi.backend.cpu.lanes import N_LANES, fill, load, store
 from gwas_mpi.backend.layout import padded
 from gwas_mpi.jit import kernel
 
@@ -31,7 +33,7 @@ class MissingCalls(NamedTuple):
 
 def by_sample(rows: np.ndarray) -> np.ndarray:
     """`rows` transposed, and padded to whole vectors."""
-    out = np.zeros((padded(rows.shape[1]), -(-len(rows) // 16) * 16), np.float32)
+    out = np.zeros((padded(rows.shape[1]), -(-len(rows) // N_LANES) * N_LANES), np.float32)
     out[: rows.shape[1], : len(rows)] = rows.T
     return out
 
@@ -44,28 +46,42 @@ def _trailing_zeros(_: Any, word: Any) -> Any:
     return numba.int64(numba.uint64), lower
 
 
+@intrinsic
+def _signs(_: Any, address: Any) -> Any:
+    """The sign bits of the 64 levels at `address`."""
+
+    def lower(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(16), 64)
+        levels = b.load(b.inttoptr(values[0], kind.as_pointer()), align=1)
+        return b.bitcast(b.icmp_signed("<", levels, kind([0] * 64)), ir.IntType(64))
+
+    return numba.uint64(numba.int64), lower
+
+
 @kernel
 def _find(words: np.ndarray, is_packed: bool, edges: np.ndarray, samples: np.ndarray) -> bool:
-    """Marks go into one word for every 32 samples, at the even bits, and only those are looked at one by one."""
-    one, count = np.uint64(1), 0
-    marks = np.empty(words.shape[1] if is_packed else words.shape[1] // 8, np.uint64)
+    """64 samples at a time become one word of marks. Packed ones interleave their two halves."""
+    one, even, count = np.uint64(1), np.uint64(0x5555555555555555), 0
+    marks = np.empty(words.shape[1] // (2 if is_packed else 16), np.uint64)
     for j in range(len(words)):
-        row, signs, as_bytes = words[j], np.uint64(0x8000800080008000), marks.view(np.uint8)
+        row = words[j]
         if is_packed:
-            for i in range(len(row)):
-                marks[i] = row[i] & ~(row[i] >> one) & np.uint64(0x5555555555555555)
+            for i in range(len(marks)):
+                low, high = row[2 * i], row[2 * i + 1]
+                marks[i] = low & ~(low >> one) & even | (high & ~(high >> one) & even) << one
         else:
-            for i in range(len(row)):
-                bits = (row[i] & signs) >> np.uint64(15)
-                as_bytes[i] = bits | bits >> np.uint64(14) | bits >> np.uint64(28) | bits >> np.uint64(42)
+            for i in range(len(marks)):
+                marks[i] = _signs(np.int64(row.ctypes.data) + 128 * i)
         for i in range(len(marks)):
-            # The first is written whether it is there or not, since a branch on that could not be predicted.
             mark = marks[i]
-            samples[count] = 32 * i + (_trailing_zeros(mark | one << np.uint64(63)) >> 1)
-            count, mark = count + (mark != 0), mark & mark - one
-            while mark:
-                samples[count], count, mark = 32 * i + (_trailing_zeros(mark) >> 1), count + 1, mark & mark - one
-            if count > len(samples) - 64:
+            while True:
+                # The first is written whether it is there or not, since a branch on that could not be predicted.
+                bit = _trailing_zeros(mark | one << np.uint64(63))
+                samples[np.uint64(count)] = 64 * i + ((bit >> 1) + 32 * (bit & 1) if is_packed else bit)
+                count, mark = count + (mark != 0), mark & mark - one
+                if not mark:
+                    break
+            if count > len(samples) - 128:
                 return False
         edges[j + 1] = count
     return True
@@ -73,9 +89,10 @@ def _find(words: np.ndarray, is_packed: bool, edges: np.ndarray, samples: np.nda
 
 @kernel
 def _sum_rows(edges: np.ndarray, samples: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    n_vectors, source, target = rows.shape[1] // N_LANES, rows.reshape(-1, N_LANES), out.reshape(-1, N_LANES)
     for j in range(len(out)):
-        total = out[j]
-        for sample in samples[edges[j] : edges[j + 1]]:
-            row = rows[sample]
-            for k in range(len(total)):
-                total[k] += row[k]
+        for v in range(n_vectors):
+            total = fill(0)
+            for k in range(edges[j], edges[j + 1]):
+                total = total + load(source, samples[k] * n_vectors + v)
+            store(target, j * n_vectors + v, total)
