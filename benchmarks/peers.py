@@ -12,7 +12,7 @@ def plink2(job, folder):
     settings = ["--glm", "hide-covar", "--threads", job.threads, "--out", folder / "p", *["--1"] * job.binary]
     outcome.launch(["plink2", *inputs, *settings], job, folder)
     for trait in job.traits:
-        t = read_table(next(folder.glob(f"p.{trait}.glm.*")))
+        t = read_table(next(folder.glob(f"p.{trait}.glm.{'logistic' if job.binary else 'linear'}*")))
         beta, z = (np.log(t["OR"]), t["Z_STAT"]) if job.binary else (t["BETA"], t["T_STAT"])
         outcome.add(job, trait, t["ID"], t["A1"], beta, z**2)
     return outcome

@@ -12,7 +12,6 @@ from gwas_mpi.io.tables import Table
 from gwas_mpi.io.variants import Variants
 
 SUFFIX = ".pgs.tsv.gz"
-_BASES, _COMPLEMENTS = (pa.array(list(bases), pa.large_string()) for bases in ("ACGT", "TGCA"))
 
 
 def write_weights(path: Path, variants: results.RowWriter, effects: np.ndarray) -> None:
@@ -46,7 +45,8 @@ class AlleleMatcher:
         """
         place, swapped = np.full(len(variants), -1), np.zeros(len(variants), bool)
         alleles = _alleles(variants)
-        complements = [_COMPLEMENTS.take(pc.index_in(allele, _BASES)) for allele in alleles]
+        bases, others = (pa.array(list(letters), pa.large_string()) for letters in ("ACGT", "TGCA"))
+        complements = [others.take(pc.index_in(allele, bases)) for allele in alleles]
         for alt, ref in (alleles, complements):
             for site, keys in zip(_sites(variants), self._keys, strict=True):
                 for swap, pair in enumerate(((alt, ref), (ref, alt))):

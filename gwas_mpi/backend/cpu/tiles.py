@@ -144,7 +144,10 @@ def _word_tile(n_columns: int) -> Any:
         levels, stride, words, word_stride, n_steps, out, out_stride = arguments
         sums = _zeros(b, ROWS, n_columns)
         with cgutils.for_range(b, n_steps) as loop:
-            x = [_load(b, WORDS, _at(b, levels, (loop.index, WIDTH), (stride, row))) for row in range(ROWS)]
+            rows = [_at(b, levels, (loop.index, WIDTH), (stride, row)) for row in range(ROWS)]
+            x = [_load(b, WORDS, address) for address in rows]
+            for address in rows:
+                _prefetch(b, _at(b, address, (stride, ROWS)))
             for column in range(n_columns):
                 w = _load(b, WORDS, _at(b, words, (loop.index, WIDTH), (word_stride, column)))
                 for row, cells in enumerate(sums):
