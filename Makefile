@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/gwas-mpi demo --out demo --overwrite
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

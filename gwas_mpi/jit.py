@@ -18,13 +18,18 @@ from numba.core import caching
 from numba.core.runtime import rtsys
 
 log = logging.getLogger(__name__)
-_INLINED = ("backend/layout.py", *(f"backend/cpu/{name}.py" for name in ("isa", "tiles", "lanes", "products", "bits")))
-"""Sources whose code or constants end up in other modules' kernels."""
 
 
 @functools.cache
 def _source_hash(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+@functools.cache
+def _backend_hash() -> list[str]:
+    """The backend's code and constants end up in other modules' kernels."""
+    folder = Path(__file__).with_name("backend")
+    return [_source_hash(path) for path in sorted([*folder.glob("*.py"), *folder.glob("cpu/*.py")])]
 
 
 @functools.cache
@@ -34,8 +39,8 @@ def _announce() -> None:
 
 class _Cache(caching.FunctionCache):
     def _name_of(self, signature: Any, codegen: Any) -> str:
-        sources = [Path(self._py_func.__code__.co_filename), *(Path(__file__).parent / name for name in _INLINED)]
-        about = (str(signature), codegen.magic_tuple(), numba.__version__, sys.version, *map(_source_hash, sources))
+        sources = (_source_hash(Path(self._py_func.__code__.co_filename)), _backend_hash())
+        about = (str(signature), codegen.magic_tuple(), numba.__version__, sys.version, sources)
         return f"{self._impl.filename_base}.{hashlib.sha256(repr(about).encode()).hexdigest()[:20]}.nbc"
 
     def load_overload(self, signature: Any, context: Any) -> Any:

@@ -257,3 +257,11 @@ def test_the_dosage_product_is_exact(backend, n_variants, n_samples, n_rows):
     )
     planes = np.array([levels, levels**2 % 2**13, levels**2 // 2**13, levels < 0])
     np.testing.assert_array_equal(backend.to_host(sums), words.words[:, :n_samples] @ planes.transpose(0, 2, 1))
+    fewer, expected = (
+        backend.dot_words(
+            backend.to_device(pad_samples(levels, np.int16)), tuple(Plane), backend.to_device(words.words), 1
+        ),
+        backend.to_host(sums),
+    )
+    expected[1:3, 1:] = 0
+    np.testing.assert_array_equal(backend.to_host(fewer), expected)

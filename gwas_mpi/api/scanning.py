@@ -13,6 +13,7 @@ from gwas_mpi.assoc import logistic
 from gwas_mpi.assoc.base import Associations, AssociationTest, NullModel, Reading
 from gwas_mpi.assoc.linear import LinearTest
 from gwas_mpi.assoc.weighted import WeightedTest
+from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io import chromosomes
 from gwas_mpi.io.associations import LEADING, LEAST_P, About, Columns, NativeLayout
@@ -116,9 +117,14 @@ class Scan:
 
     def _test_unit(self, test: AssociationTest, unit: Unit) -> list[bytes]:
         files, options, layout, variants = self._setting.files, self._setting.options, self._setting.layout, unit.read()
-        read, size = files.read, max(256, _CODE_BYTES // self._subset.row_bytes)
+        read: Callable[..., np.ndarray | Dosages] = files.read
+        size = max(256, _CODE_BYTES // self._subset.row_bytes)
         if files.has_dosages:
-            read, size = files.read_dosages, max(32, _DOSAGE_CELLS // self._subset.n_samples // 4 * 4)  # type: ignore[assignment]
+            masks = test.sets.masks_as_words if self._subset.is_everyone and options.coding == "additive" else None
+            read, size = (
+                partial(files.read_dosages, masks=masks),
+                max(32, _DOSAGE_CELLS // self._subset.n_samples // 4 * 4),
+            )
         pieces = []
         for start in range(0, len(variants), size):
             genotypes = read(variants.places[start : start + size], self._subset)

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.distributions import normal_tails, student_tails
+
+if TYPE_CHECKING:
+    from gwas_mpi.assoc.columns import SampleSets
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class Associations:
 
 class AssociationTest(Protocol):
     """Tests many traits in each product. It is made for those traits and their covariates."""
+
+    sets: "SampleSets"
 
     def set_nulls(self, nulls: Sequence[NullModel]) -> None:
         """Takes each trait's null model for the variants that follow. A shallow copy keeps its own."""

@@ -2,75 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from gwas_mpi.assoc.base import Associations, Reading
-from gwas_mpi.backend.base import Backend, Digits, slices_for
-from gwas_mpi.backend.cpu.missing import MissingCalls, by_sample
-from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane, Words, to_words
-from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array, pack, pad_samples
+from gwas_mpi.assoc.base import Associations
+from gwas_mpi.assoc.columns import Bundle, Columns, SampleSets
+from gwas_mpi.backend.base import Backend
+from gwas_mpi.backend.cpu.missing import MissingCalls
+from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane
+from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array
 
 LEAST_LEFT = 1e-3
 """A variant has no result if the covariates leave less than this share of its variance."""
-_PRECISION = 1e-5
 _VALUES = {"additive": (2, 0, 1, 0), "dominant": (1, 0, 1, 0), "recessive": (1, 0, 0, 0)}
 """Of each code."""
-
-
-class SampleSets:
-    """The distinct ones among several masks of samples, and how their genotypes are read."""
-
-    def __init__(self, backend: Backend, masks: Sequence[np.ndarray], reading: Reading | None = None) -> None:
-        place: dict[bytes, int] = {}
-        self._backend, self.reading = backend, reading or Reading()
-        self.index = np.array([place.setdefault(mask.tobytes(), len(place)) for mask in masks])
-        self.masks = np.array([np.frombuffer(key, bool) for key in place])
-        haploid = self.reading.haploid
-        self.tallied = self.masks if haploid is None else np.vstack([self.masks, self.masks & haploid])
-        """The masks, and then perhaps those of their samples that may have one copy."""
-
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        return self.tallied.sum(axis=1, keepdims=True)
-
-    @cached_property
-    def packed(self) -> Array:
-        return self._backend.to_device(pack(self.tallied))
-
-    @cached_property
-    def columns(self) -> "Columns":
-        """`tallied`, for dosages."""
-        ones, words = np.ones(len(self.tallied)), self._backend.to_device(pad_samples(self.tallied, np.int16))
-        columns = Columns(self._backend, self.tallied, np.arange(len(ones)), 1, dosages=True)
-        columns.words = Words(words, ones, columns.total)
-        return columns
-
-
-class Columns:
-    """Rows over samples, ready for products with one form of genotypes. Each is 0 outside its set of samples."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        rows: np.ndarray,
-        set_of_row: np.ndarray,
-        n_slices: int | None = None,
-        dosages: bool = False,
-    ) -> None:
-        """By default, there are as many slices as a test statistic needs."""
-        self.set_of_row, n_slices = set_of_row, n_slices or slices_for(rows, _PRECISION)
-        self.by_sample = by_sample(rows if backend.sparse_share else rows[:, :0])
-        self.digits: Digits
-        self.words: Words
-        if dosages:
-            words = to_words(rows, 1 if n_slices <= 2 else 2)
-            self.words = words._replace(words=backend.to_device(words.words))
-            self.total = rows.sum(axis=1, dtype=float)
-        else:
-            self.digits = backend.to_digits(backend.to_device(pad_samples(rows)), n_slices)
 
 
 class Batch(ABC):
@@ -159,17 +105,21 @@ class VariantBatch(Batch):
 
 
 class DosageBatch(Batch):
-    def __init__(self, backend: Backend, dosages: Dosages, sets: SampleSets) -> None:
+    def __init__(self, backend: Backend, dosages: Dosages, sets: SampleSets, bundle: Bundle | None = None) -> None:
         self._backend, self._any_missing, n = backend, dosages.any_missing, len(sets.masks)
         self._host_levels, self._levels = dosages.levels, backend.to_device(dosages.levels)
         self._sparse = MissingCalls.find(dosages.levels, backend.sparse_share) if dosages.any_missing else None
+        self._ready: dict[Columns, np.ndarray] = {}
+        if bundle and sets.reading.coding == "additive":
+            sums = self._product(bundle.words, 2, len(sets.tallied))
+            self._ready = {columns: sums[:, rows] for columns, rows in bundle.rows.items()}
         missing, total, squares = self._sums(sets.columns, 2)
-        hets = (
-            backend.to_host(
-                backend.dot_words(backend.to_device(dosages.hets), (Plane.LEVEL,), sets.columns.words.words)
+        hets = dosages.hets
+        if hets.dtype == np.int16:
+            hets = backend.to_host(
+                backend.dot_words(backend.to_device(hets), (Plane.LEVEL,), sets.columns.words.words)
             )[0]
-            / LEVEL
-        )
+        hets = hets / LEVEL
         single = self._describe(sets, sets.sizes - missing.astype(int), total, hets)
         total, squares, hets = total[:n], squares[:n], hets[:n]
         # IMPUTE's measure needs the probabilities; without them MaCH's r2 is the usual one.
@@ -185,11 +135,15 @@ class DosageBatch(Batch):
             _, total, squares = (sums[:n] for sums in self._sums(sets.columns, 2))
         self._code(max(_VALUES[coding]), total, squares)
 
+    def _product(self, words: Array, power: int, n_squared: int | None = None) -> np.ndarray:
+        planes = (Plane.LEVEL, Plane.SQUARE_LOW, Plane.SQUARE_HIGH)[: 2 * power - 1]
+        planes += (Plane.MISSING,) * (self._any_missing and not self._sparse)
+        return self._backend.to_host(self._backend.dot_words(self._levels, planes, words, n_squared))
+
     def _sums(self, columns: Columns, power: int) -> list[np.ndarray]:
         """The products of `columns` with the missing indicator, and with each power of the other dosages."""
         (words, scale, _), dense = columns.words, self._any_missing and not self._sparse
-        planes = (Plane.LEVEL, Plane.SQUARE_LOW, Plane.SQUARE_HIGH)[: 2 * power - 1] + (Plane.MISSING,) * dense
-        sums = self._backend.to_host(self._backend.dot_words(self._levels, planes, words))
+        sums = self._ready.pop(columns) if columns in self._ready else self._product(words, power)
         sums = (sums if len(words) == len(scale) else sums[:, ::2] + WORD * sums[:, 1::2]) * scale[:, None]
         missing = sums[-1] if dense else np.zeros(sums.shape[1:])
         if self._sparse:
@@ -213,9 +167,11 @@ class DosageBatch(Batch):
         return self._host_levels[index], values
 
 
-def batch_of(backend: Backend, genotypes: np.ndarray | Dosages, sets: SampleSets) -> Batch:
+def batch_of(
+    backend: Backend, genotypes: np.ndarray | Dosages, sets: SampleSets, bundle: Bundle | None = None
+) -> Batch:
     if isinstance(genotypes, Dosages):
-        return DosageBatch(backend, genotypes, sets)
+        return DosageBatch(backend, genotypes, sets, bundle)
     return VariantBatch(backend, genotypes, sets)
 
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gwas_mpi.assoc.base import Associations, NullModel, Reading
-from gwas_mpi.assoc.batch import Columns, SampleSets, WeightedAdjustment, batch_of
+from gwas_mpi.assoc.batch import WeightedAdjustment, batch_of
+from gwas_mpi.assoc.columns import Columns, SampleSets
 from gwas_mpi.assoc.tails import correct_tails
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
@@ -38,11 +39,11 @@ class LogisticTest:
     ) -> None:
         self._backend, self._traits, self._correction = backend, traits, correction
         self._covariates = with_intercept(covariates)
-        self._sets = SampleSets(
+        self.sets = SampleSets(
             backend, [trait.observed for trait in traits] + [trait.values == 1 for trait in traits], reading
         )
-        self._set_of, self._cases_of = self._sets.index.reshape(2, -1)
-        self._plain_bases = {s: orthonormal_basis(self._covariates, self._sets.masks[s]) for s in set(self._set_of)}
+        self._set_of, self._cases_of = self.sets.index.reshape(2, -1)
+        self._plain_bases = {s: orthonormal_basis(self._covariates, self.sets.masks[s]) for s in set(self._set_of)}
 
     def set_nulls(self, nulls: Sequence[NullModel]) -> None:
         self._ratios, self._bases = [null.variance_ratio for null in nulls], []
@@ -52,12 +53,12 @@ class LogisticTest:
             p[:] = expit(fit_logistic(trait.values, null.prediction, basis, trait.observed)) * trait.observed
             self._bases.append(orthonormal_basis(basis, p * (1 - p)))
         weights = self._probabilities * (1 - self._probabilities)
-        self._adjust = WeightedAdjustment(self._backend, self._bases, weights, self._set_of, self._sets.reading.dosages)
+        self._adjust = WeightedAdjustment(self._backend, self._bases, weights, self._set_of, self.sets.reading.dosages)
         residuals = np.nan_to_num([trait.values for trait in self._traits] - self._probabilities)
-        self._residuals = Columns(self._backend, residuals, self._set_of, 3, self._sets.reading.dosages)
+        self._residuals = Columns(self._backend, residuals, self._set_of, 3, self.sets.reading.dosages)
 
     def run(self, genotypes: np.ndarray | Dosages) -> list[Associations]:
-        batch = batch_of(self._backend, genotypes, self._sets)
+        batch = batch_of(self._backend, genotypes, self.sets)
         (loadings, information), scores, found = self._adjust(batch), batch.dot(self._residuals), []
         for t, (s, cases) in enumerate(zip(self._set_of, self._cases_of, strict=True)):
             spread, n, n_cases = np.sqrt(self._ratios[t]), batch.called[s], batch.called[cases]

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gwas_mpi.assoc.base import Associations, NullModel, Reading
-from gwas_mpi.assoc.batch import Columns, SampleSets, WeightedAdjustment, batch_of
+from gwas_mpi.assoc.batch import WeightedAdjustment, batch_of
+from gwas_mpi.assoc.columns import Columns, SampleSets
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.covariates import orthonormal_basis, project_out, with_intercept
@@ -34,16 +35,16 @@ class WeightedTest:
         reading: Reading | None = None,
     ) -> None:
         self._backend, self._traits, self._kinship = backend, traits, kinship
-        self._sets = SampleSets(backend, [trait.observed for trait in traits], reading)
-        self._dosages = self._sets.reading.dosages
-        self._weights = self._sets.masks * weights / weights.max()
+        self.sets = SampleSets(backend, [trait.observed for trait in traits], reading)
+        self._dosages = self.sets.reading.dosages
+        self._weights = self.sets.masks * weights / weights.max()
         self._bases = [orthonormal_basis(with_intercept(covariates), row) for row in self._weights]
         self._adjust = WeightedAdjustment(
             backend, self._bases, self._weights, np.arange(len(self._bases)), self._dosages
         )
 
     def set_nulls(self, nulls: Sequence[NullModel]) -> None:
-        set_of, scores, self._meats, self._units, self._ratios = self._sets.index, [], [], [], []
+        set_of, scores, self._meats, self._units, self._ratios = self.sets.index, [], [], [], []
         for trait, null, s in zip(self._traits, nulls, set_of, strict=True):
             basis, weights, observed = self._bases[s], self._weights[s], trait.observed
             residual = project_out(trait.less(null.prediction), basis, weights) * observed
@@ -64,11 +65,11 @@ class WeightedTest:
         self._meats = [meat @ self._bases[s].T for meat, s in zip(self._meats, set_of, strict=True)]
 
     def run(self, genotypes: np.ndarray | Dosages) -> list[Associations]:
-        batch = batch_of(self._backend, genotypes, self._sets)
+        batch = batch_of(self._backend, genotypes, self.sets)
         (loadings, left), found = self._adjust(batch), []
         scores, squares = batch.dot(self._scores), batch.dot(self._squares, power=2)
         crosses = np.split(batch.dot(self._crosses), np.cumsum([len(meat) for meat in self._meats])[:-1])
-        for t, s in enumerate(self._sets.index):
+        for t, s in enumerate(self.sets.index):
             variance = squares[t] + (loadings[s] * (self._meats[t] @ loadings[s] - 2 * crosses[t])).sum(axis=0)
             unit = np.where(variance > 0, self._units[t] / left[s], np.nan)
             error = unit * np.sqrt(self._ratios[t] * np.abs(variance))

@@ -22,7 +22,8 @@ class Dosages(NamedTuple):
     levels: Array
     """-1 where missing."""
     hets: Array
-    """LEVEL times the probability of a heterozygote; 0 where missing."""
+    """LEVEL times the probability of a heterozygote; 0 where missing. A reader that was given masks of samples gives
+    just its sums over them, as int64 [n_masks, n_variants]."""
     has_probabilities: np.ndarray
     """For each variant, whether the file gave `hets`. If not, they are as large as the dosage allows."""
     any_missing: bool
@@ -35,6 +36,11 @@ class Plane(IntEnum):
     SQUARE_LOW = 1  # the square's last SQUARE_BITS bits
     SQUARE_HIGH = 2  # and the rest
     MISSING = 3  # 1 where the level is negative
+
+
+def rows_taken(planes: tuple[Plane, ...], n_rows: int, n_squared: int | None) -> list[int]:
+    """By each plane, in `dot_words`."""
+    return [n_squared or n_rows if plane in (Plane.SQUARE_LOW, Plane.SQUARE_HIGH) else n_rows for plane in planes]
 
 
 class Words(NamedTuple):
@@ -61,5 +67,8 @@ class DosageKernels(ABC):
     """Part of a `Backend`."""
 
     @abstractmethod
-    def dot_words(self, levels: Array, planes: tuple[Plane, ...], words: Array) -> Array:
-        """int64 [n_planes, n_word_rows, n_variants]: words @ each plane of `levels`, which are from -1 to 2 LEVEL."""
+    def dot_words(self, levels: Array, planes: tuple[Plane, ...], words: Array, n_squared: int | None = None) -> Array:
+        """int64 [n_planes, n_word_rows, n_variants]: words @ each plane of `levels`, which are from -1 to 2 LEVEL.
+
+        The squares' planes may take just the first `n_squared` rows, and are 0 in the others.
+        """

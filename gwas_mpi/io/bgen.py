@@ -13,7 +13,7 @@ import zstandard
 
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io import bgen_blocks, bgen_index
-from gwas_mpi.io.source import LISTED, GenotypeFile
+from gwas_mpi.io.source import LISTED, GenotypeFile, masked_sums
 from gwas_mpi.io.variants import Located, Variants, one_for_each_alt
 
 MAX_BLOCK = 2**28
@@ -42,7 +42,18 @@ class BgenFile(GenotypeFile):
             yield Located.of(variants, np.array(start)[parent], np.array(size)[parent], place + (not self._ref_last))
 
     def read_dosages(self, places: np.ndarray, levels: np.ndarray, hets: np.ndarray) -> bool:
-        header, unpack, any_missing = self._header, self._unpacker(), False
+        return bool(sum(self._decode(places, levels, hets)))
+
+    def tally_dosages(self, places: np.ndarray, levels: np.ndarray, masks: np.ndarray, sums: np.ndarray) -> bool:
+        hets, any_missing = np.zeros(levels.shape[1], np.int16), False
+        for some_missing, out in zip(self._decode(places, levels, [hets] * len(places)), sums, strict=True):
+            masked_sums(hets, masks, out)
+            any_missing |= some_missing
+        return any_missing
+
+    def _decode(self, places: np.ndarray, levels: np.ndarray, hets: np.ndarray | list[np.ndarray]) -> Iterator[bool]:
+        """One variant at each step, saying whether it has missing samples."""
+        header, unpack = self._header, self._unpacker()
         decode = bgen_blocks.decode if header.layout == 2 else bgen_blocks.decode_triples
         data, edges = self._records(places)
         found, view = bgen_blocks.locate(data, edges, header.layout), data.data
@@ -55,8 +66,7 @@ class BgenFile(GenotypeFile):
                 status = bgen_blocks.DAMAGED
             if status == bgen_blocks.DAMAGED or position != expected:
                 raise GwasError(f"{header.path}: the variant at byte {record:,} (position {expected}) is damaged")
-            any_missing |= status == bgen_blocks.SOME_MISSING
-        return any_missing
+            yield status == bgen_blocks.SOME_MISSING
 
     def _records(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The records end to end, and their edges. Neighbours are read in one call."""

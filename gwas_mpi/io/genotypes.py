@@ -101,7 +101,10 @@ class GenotypeFiles:
                 subset.copy(rows, out[run])
         return out
 
-    def read_dosages(self, variants: np.ndarray, subset: SampleSubset) -> Dosages:
+    def read_dosages(self, variants: np.ndarray, subset: SampleSubset, masks: np.ndarray | None = None) -> Dosages:
+        """`masks` [n, n_padded] are int16, 0 or 1, and may be given only if `subset` is everyone."""
+        if masks is not None:
+            return self._tally_dosages(variants, masks)
         planes = aligned_empty((2, len(variants), 4 * subset.row_bytes), np.int16)
         planes[..., subset.n_samples :] = 0
         has_probabilities, any_missing, n_samples = np.empty(len(variants), bool), False, len(self.samples)
@@ -113,6 +116,17 @@ class GenotypeFiles:
                 for source, target in zip(whole, planes[:, run], strict=True):
                     subset.copy_levels(source, target)
         return Dosages(planes[0], planes[1], has_probabilities, any_missing)
+
+    def _tally_dosages(self, variants: np.ndarray, masks: np.ndarray) -> Dosages:
+        levels, sums = (
+            aligned_empty((len(variants), masks.shape[1]), np.int16),
+            np.empty((len(variants), len(masks)), int),
+        )
+        levels[:, len(self.samples) :], has_probabilities, any_missing = 0, np.empty(len(variants), bool), False
+        for file, places, run in self._runs(variants, 1024):
+            any_missing |= file.tally_dosages(places, levels[run], masks, sums[run])
+            has_probabilities[run] = file.has_probabilities
+        return Dosages(levels, sums.T, has_probabilities, any_missing)
 
 
 def _open(path: Path, sample_file: Path | None, ref_last: bool) -> GenotypeFile:

@@ -54,6 +54,16 @@ class GenotypeFile(ABC):
         _levels_of_codes(codes, len(self.samples), levels, hets)
         return True
 
+    def tally_dosages(self, places: np.ndarray, levels: np.ndarray, masks: np.ndarray, sums: np.ndarray) -> bool:
+        """`read_dosages` that keeps of `hets` only their `sums` [n, n_masks], which halves the traffic to memory."""
+        any_missing = False
+        for run in self._runs(len(places)):
+            hets = np.zeros_like(levels[run])
+            any_missing |= self.read_dosages(places[run], levels[run], hets)
+            for row, out in zip(hets, sums[run], strict=True):
+                masked_sums(row, masks, out)
+        return any_missing
+
 
 class PackedFile(GenotypeFile):
     """Rows of hard calls, laid out as the kernels take them."""
@@ -66,6 +76,18 @@ class PackedFile(GenotypeFile):
 
     def read_codes(self, places: np.ndarray, out: np.ndarray) -> None:
         self.rows.read(places["record"], out)
+
+
+@kernel
+def masked_sums(values: np.ndarray, masks: np.ndarray, out: np.ndarray) -> None:
+    """`masks` is int16, 0 or 1."""
+    for m in range(len(masks)):
+        out[m] = 0
+        for start in range(0, len(values), 2**18):  # so that 32 bits hold the sum
+            part, mask, total = values[start : start + 2**18], masks[m, start : start + 2**18], np.int32(0)
+            for i in range(len(part)):
+                total = np.int32(total + part[i] * mask[i])
+            out[m] += total
 
 
 @kernel

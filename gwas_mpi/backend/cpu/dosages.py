@@ -6,7 +6,7 @@ import numpy as np
 from gwas_mpi.backend.cpu import tiles
 from gwas_mpi.backend.cpu.products import aligned_bytes, tile_width
 from gwas_mpi.backend.cpu.tiles import COLUMNS, ROWS, WIDTH
-from gwas_mpi.backend.dosages import SQUARE_BITS, DosageKernels, Plane
+from gwas_mpi.backend.dosages import SQUARE_BITS, DosageKernels, Plane, rows_taken
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.jit import kernel, parallel_kernel
 
@@ -17,9 +17,9 @@ _GROUP = 64
 
 
 class CpuDosages(DosageKernels):
-    def dot_words(self, levels: Array, planes: tuple[Plane, ...], words: Array) -> Array:
+    def dot_words(self, levels: Array, planes: tuple[Plane, ...], words: Array, n_squared: int | None = None) -> Array:
         sums = np.zeros((len(planes), len(words), len(levels) + -len(levels) % ROWS), np.int64)
-        _dot_words(levels, np.array(planes, np.int64), words, sums)
+        _dot_words(levels, np.column_stack([planes, rows_taken(planes, len(words), n_squared)]), words, sums)
         return sums[..., : len(levels)]
 
 
@@ -48,13 +48,13 @@ def _dot_group(levels: np.ndarray, planes: np.ndarray, words: np.ndarray, low: i
         for row in range(low, min(low + _GROUP, n_variants), ROWS):
             for p in range(len(planes)):
                 x, stride = np.int64(levels.ctypes.data) + 2 * (row * length + start), 2 * length
-                if planes[p] != Plane.LEVEL or row + ROWS > n_variants:
+                if planes[p, 0] != Plane.LEVEL or row + ROWS > n_variants:
                     x, stride = np.int64(scratch.ctypes.data), 2 * _SPAN
                     for r in range(min(ROWS, n_variants - row)):
-                        _take_plane(levels[row + r, start : start + count], planes[p], scratch[r * _SPAN :])
+                        _take_plane(levels[row + r, start : start + count], planes[p, 0], scratch[r * _SPAN :])
                 column = 0
-                while column < len(words):
-                    width = tile_width(len(words) - column)
+                while column < planes[p, 1]:
+                    width = tile_width(planes[p, 1] - column)
                     w = np.int64(words.ctypes.data) + 2 * (column * length + start)
                     cell = np.int64(out.ctypes.data) + out_stride * (p * len(words) + column) + 8 * row
                     arguments = (x, stride, w, 2 * length, 2 * count // WIDTH, cell, out_stride)
@@ -71,6 +71,6 @@ def _dot_group(levels: np.ndarray, planes: np.ndarray, words: np.ndarray, low: i
 
 @parallel_kernel
 def _dot_words(levels: np.ndarray, planes: np.ndarray, words: np.ndarray, out: np.ndarray) -> None:
-    """`out` has room for whole tiles of variants."""
+    """`planes` has each one's kind and number of rows. `out` has room for whole tiles of variants."""
     for task in numba.prange(-(-len(levels) // _GROUP)):
         _dot_group(levels, planes, words, np.int64(task) * _GROUP, out)
