@@ -1,5 +1,9 @@
 """The contract of the lasso's kernels, on every backend, against float64 NumPy."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from scipy.optimize import brentq
@@ -43,6 +47,12 @@ def test_predictions_and_gradients(backend, n_samples, binary):
         np.testing.assert_allclose(covariate_slopes[m], covariates @ residual, rtol=1e-5, atol=1e-3)
     assert (get(responses.residuals)[2, :n_samples] == 7).all()
     assert not slopes[5:7].any()
+
+
+def test_the_portable_decoder_meets_the_same_contract():
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "cpu and predictions", __file__]
+    done = subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout.replace("passed", "ok")
 
 
 def descend(backend, hessian, penalty, state, lambda_, max_updates=10_000):

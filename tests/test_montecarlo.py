@@ -238,3 +238,19 @@ def test_ranks_threads_and_batches_give_the_same_bytes(small, inputs, tmp_path, 
     assert len(files) >= 2
     for path in files:
         assert (tmp_path / "two" / path.name).read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize(("command", "column"), [("stability", "clump_probability"), ("permute", "z")])
+def test_cuda_gives_the_results_of_the_cpu(cuda_visible, tmp_path, command, column):
+    study = simulate(tmp_path, samples=250, variants=40, chromosomes=2, n_traits=1, polygenicity=0.1)
+    about = {"geno": study.geno, "pheno": study.pheno, "replicates": 4, "quiet": True} | PLAIN
+    about |= {"max_active": 3, "clump_kb": 1e5} if command == "stability" else {}
+    with cuda_visible():
+        found, expected = (
+            read_table(getattr(gwas_mpi, command)(**about, device=device, out=tmp_path / device).tables["Y1"])
+            for device in ("cuda", "cpu")
+        )
+    assert np.nanmax(np.abs(expected[column])) >= 0.5
+    np.testing.assert_allclose(found[column], expected[column], atol=1e-4)
+    if command == "permute":
+        np.testing.assert_array_equal(found["family_wise_p_value"], expected["family_wise_p_value"])
