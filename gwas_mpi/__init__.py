@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from gwas_mpi.errors import GwasError
 from gwas_mpi.options import COMMANDS
+from gwas_mpi.options.common import Splitting
 
 if TYPE_CHECKING:
-    from gwas_mpi.api import convert, fit, run, score, simulate, test
     from gwas_mpi.api.demonstrating import demo
     from gwas_mpi.api.doctoring import doctor
     from gwas_mpi.api.finemapping import finemap
+    from gwas_mpi.api.gwas import convert, fit, run, score, simulate, test
     from gwas_mpi.api.in_memory import Cohort
     from gwas_mpi.api.merging import merge
     from gwas_mpi.api.penalised import lasso
@@ -50,8 +51,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from gwas_mpi.api import in_memory
 
-    return (
-        in_memory.Cohort
-        if name == "Cohort"
-        else in_memory.accepting_arrays(getattr(import_module(_MODULES[name]), name))
-    )
+    if name == "Cohort":
+        return in_memory.Cohort
+    splits = name in COMMANDS and Splitting in COMMANDS[name].groups
+    return in_memory.accepting_arrays(getattr(import_module(_MODULES[name]), name), splits)

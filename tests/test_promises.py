@@ -8,6 +8,8 @@ import pytest
 from support import read_table
 
 import gwas_mpi
+from gwas_mpi.io.ledger import Ledger
+from gwas_mpi.parallel import Ranks, Task
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,3 +32,10 @@ def test_stored_files_still_give_their_results(tmp_path, version):
         assert found["rsid"].tolist() == expected["rsid"].tolist()
         for column in ("base_pair_location", "beta", "standard_error", "n"):
             np.testing.assert_allclose(found[column], expected[column], rtol=1e-3, atol=1e-5)
+
+
+def test_stored_checkpoints_still_open():
+    ledger = Ledger(ROOT / "tests/stored/checkpoints-v1", Ranks(), Task())
+    assert [ledger.get("0 0", part, 2) for part in range(2)] == [b"rows", b""]
+    saved = ledger.get_arrays("kinship")
+    assert (saved["pairs"].tolist(), saved["values"].tolist()) == ([[0, 1]], [0.5])

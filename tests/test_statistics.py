@@ -89,10 +89,11 @@ def test_the_mice_cd8_signal_agrees_with_an_exact_mixed_model(mice, tmp_path):
     assert table["neg_log_10_p_value"][top] > 20
     x = reference.centred(dosages[:, ~np.isnan(y)])
     standardised = x / np.maximum(x.std(axis=1, keepdims=True), 0.1)
-    found, expected = [], []
+    names = np.array([line.split()[1] for line in mice.with_suffix(".bim").read_text().splitlines()])
+    found, expected, z_of = [], [], dict(zip(table["rsid"], z_scores(path), strict=True))
     for own in (chromosome == c for c in ("1", "2", "17")):
         expected.append(
             reference.mixed_model_z(x[own], y[~np.isnan(y)], standardised[~own].T @ standardised[~own] / (~own).sum())
         )
-        found.append(z_scores(path)[own])
+        found.append([z_of[name] for name in names[own]])
     assert correlation(np.concatenate(found), np.concatenate(expected)) > 0.95

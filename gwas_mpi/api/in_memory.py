@@ -52,8 +52,11 @@ def _is_path(value: Any) -> bool:
     return value is None or isinstance(value, str | os.PathLike)
 
 
-def accepting_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A command's function that also takes data in memory, and that writes to a temporary folder if given no `out`."""
+def accepting_arrays(function: Callable[..., Any], splits: bool) -> Callable[..., Any]:
+    """A command's function that also takes data in memory, and that writes to a temporary folder if given no `out`.
+
+    `splits` says whether the command takes `task`.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -62,6 +65,7 @@ def accepting_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
                 raise GwasError("under a launcher, give `out`: a folder that all ranks see")
             options["out"] = tempfile.mkdtemp(prefix="gwas-mpi-")
             atexit.register(shutil.rmtree, options["out"], ignore_errors=True)
+            options |= {"task": "1/1"} if splits else {}  # no other task could find the folder
         return function(*arguments, **_as_files(options) if options.get("out") else options)
 
     return call

@@ -129,7 +129,7 @@ class _Model:
         name = job.subject.trait.name
         group, stored, own = self._group_of[name], self._reader.trait(name), self._own(name)
         names, chromosome = job.variants.chromosomes
-        segment = np.array([group.segment_of.get(name, -1) for name in names])[chromosome[job.index]]
+        segment = np.array([group.segment(name) for name in names])[chromosome[job.index]]
         segments = []
         for low, high in pairwise(np.flatnonzero(np.diff(segment, prepend=-2, append=-2)).tolist()):
             s = segment[low]

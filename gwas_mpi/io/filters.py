@@ -118,9 +118,6 @@ def filter_variants(variants: Variants, filters: Filters, options: Testing | Non
     return choose(variants), choose.counts(Ranks())
 
 
-tested_variants = filter_variants
-
-
 def parse_region(region: str) -> tuple[str, int, int]:
     parts = re.fullmatch(r"(.+):(\d[\d,]*)-(\d[\d,]*)", region.replace(" ", ""))
     if not parts:

@@ -69,7 +69,7 @@ class Command:
     summary: str
     example: str
     groups: tuple[type[Options], ...]
-    module: str = "gwas_mpi.api"
+    module: str = "gwas_mpi.api.gwas"
     """Holds the function of the command's name."""
 
     def parse(self, arguments: dict[str, Any]) -> list[Any]:
