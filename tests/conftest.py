@@ -18,8 +18,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# Test processes share the cores, and OpenMP's idle threads would spin against each other.
+# Test processes share the cores, and idle threads and ranks would spin against each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
 
 
 def pytest_addoption(parser):

@@ -123,7 +123,7 @@ def test_a_ledger_cut_anywhere_keeps_its_whole_records(tmp_path_factory, records
         ends.append(next(folder.iterdir()).stat().st_size)
     cut = int(share * max(ends, default=0))
     for path in folder.iterdir():
-        path.write_bytes(path.read_bytes()[:cut] + b"\xaa\0" * 100 * zeroed)
+        path.write_bytes(path.read_bytes()[:cut] + b"\0\xaa" * 100 * zeroed)
     ledger = Ledger(folder, Ranks(), Task())
     for i, (parts, end) in enumerate(zip(records, ends, strict=True)):
         assert f"é{i}" in ledger or end > cut

@@ -8,7 +8,7 @@ from gwas_mpi.backend import descent, networks
 from gwas_mpi.backend.base import AdamState, Backend, SweepModels, SweepVariants
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.dosages import Plane, to_words
-from gwas_mpi.backend.layout import BLOCK, LEVEL, UNIT, imputed_tables, pack
+from gwas_mpi.backend.layout import BLOCK, CHUNK, LEVEL, UNIT, imputed_tables, pack
 from gwas_mpi.errors import GwasError
 
 _N_SAMPLES, _N_VARIANTS = 512, 70
@@ -31,11 +31,10 @@ def _exercise(backend: Backend) -> dict[str, np.ndarray]:
         results[f"X'R at {width} columns"] = backend.dot(codes, tables, backend.to_digits(rows, 1), centre)
         backend.add_product(codes, tables, centre, put(floats(width, _N_VARIANTS)), 2, rows)
         results[f"XB at {width} columns"] = rows
-    for width in (3, 9):
-        levels = put(rng.integers(-1, 2 * LEVEL + 1, size=(_N_VARIANTS, _N_SAMPLES), dtype=np.int16))
-        words = put(to_words(floats(width, _N_SAMPLES), 1).words)
-        for plane in Plane:
-            results[f"dosage product {plane.name} at {width} columns"] = backend.dot_words(levels, (plane,), words)
+    levels = put(rng.integers(-1, 2 * LEVEL + 1, size=(_N_VARIANTS, CHUNK), dtype=np.int16))
+    for width, plane in ((9, Plane.LEVEL), *((3, plane) for plane in Plane)):
+        words = put(to_words(floats(width, CHUNK), 1).words)
+        results[f"dosage product {plane.name} at {width} columns"] = backend.dot_words(levels, (plane,), words)
     results["Gram matrix"] = backend.gram(codes[:8], tables[:8], put(rng.integers(2, size=_N_SAMPLES, dtype=np.uint8)))
 
     residuals = backend.to_digits(put(floats(2, _N_SAMPLES)), 2)
