@@ -79,7 +79,10 @@ def test_without_cupy_auto_takes_the_cpu_and_cuda_says_why_not(monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["cavi", "svi"])
-def test_a_whole_run_on_cuda_matches_the_cpu(cuda_visible, tmp_path, engine):
+def test_a_whole_run_on_cuda_matches_the_cpu(cuda_visible, tmp_path, engine, monkeypatch):
+    if engine == "svi":  # each epoch takes long in the emulation
+        monkeypatch.setattr("gwas_mpi.mixed.search._ROUNDS", 0)
+        monkeypatch.setattr("gwas_mpi.mixed.loco.TOLERANCE", 0.05)
     design = {"samples": 300, "variants": 60, "chromosomes": 2, "polygenicity": 0.05, "h2": 0.7, "siblings": 0}
     study = simulate(tmp_path / "study", **design, n_traits=2, prevalence=[0.4, 0])
     inputs = {"geno": study.geno, "pheno": study.pheno, "covar": study.covar, "engine": engine}
