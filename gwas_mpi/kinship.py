@@ -14,6 +14,10 @@ class Kinship:
     pairs: np.ndarray  # [n_pairs, 2], each pair once
     values: np.ndarray  # [n_pairs]
 
+    @staticmethod
+    def unrelated(n_samples: int) -> "Kinship":
+        return Kinship(np.ones(n_samples), np.zeros((0, 2), np.int64), np.zeros(0))
+
     def take(self, samples: np.ndarray) -> "Kinship":
         """Among `samples`, in their order."""
         place = np.full(len(self.diagonal), -1)

@@ -27,9 +27,8 @@ class PlainModel:
 
     def group(self, index: int) -> StoredGroup:
         n = len(self._analysed)
-        nobody = Kinship(np.ones(n), np.zeros((0, 2), int), np.zeros(0))
         covariates = self._covariates[:, self._analysed]
-        return StoredGroup(np.arange(n), covariates, np.zeros((1, 0, n)), nobody, {}, list(self._traits))
+        return StoredGroup(np.arange(n), covariates, np.zeros((1, 0, n)), Kinship.unrelated(n), {}, list(self._traits))
 
     def trait(self, name: str) -> StoredTrait:
         nothing = np.zeros((1, len(self._analysed)), np.float32)

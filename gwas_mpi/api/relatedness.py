@@ -23,10 +23,6 @@ _MARKERS = Fitting(model_maf=0.05, model_variants=8192)
 _LEAST_MARKERS = 200
 
 
-def no_relatives(n_samples: int) -> Kinship:
-    return Kinship(np.ones(n_samples), np.zeros((0, 2), np.int64), np.zeros(0))
-
-
 def find_relatedness(
     session: Session, variants: Variants, loaded: Loaded, covariates: np.ndarray, kinship: Kinship | None
 ) -> tuple[np.ndarray, Kinship]:
@@ -44,7 +40,7 @@ def find_relatedness(
             "give them with --covar and --kinship",
             _LEAST_MARKERS,
         )
-        return covariates[:0], kinship or no_relatives(n_samples)
+        return covariates[:0], kinship or Kinship.unrelated(n_samples)
     ascending, place = np.unique(allowed[markers.index], return_inverse=True)
     rows = backend.to_device(genotypes.gather_rows(ascending)[place])
     ones = np.ones((1, n_samples))

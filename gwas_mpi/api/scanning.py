@@ -63,9 +63,10 @@ class Scan:
             Trait(e.trait.name, np.where(self._order >= 0, e.trait.values[self._order], np.nan), e.trait.binary)
             for e in stored
         ]
+        least = len(group.test_covariates(0)) + len(setting.conditioned) + 3
         for trait in self.traits:
             values = trait.values[trait.observed]
-            if len(values) < len(group.test_covariates(0)) + len(setting.conditioned) + 3 or np.ptp(values) == 0:
+            if len(values) < least or np.ptp(values) == 0:
                 raise GwasError(f"{trait.name}: the {len(values)} samples left to test are too few, or all alike")
         self._device: AbstractContextManager = (
             nullcontext() if setting.session.backend.name == "cpu" else threading.Lock()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gwas_mpi.api.genomes import GenomeSource, Loaded
-from gwas_mpi.api.relatedness import find_relatedness, no_relatives
+from gwas_mpi.api.relatedness import find_relatedness
 from gwas_mpi.backend import descent
 from gwas_mpi.backend.selfcheck import verify
 from gwas_mpi.checkpoints import Checkpoints
@@ -191,7 +191,7 @@ class Analysis:
     ) -> tuple[np.ndarray, Kinship]:
         kinship = self._kinship.take(samples) if self._kinship else None
         if self._relatives.no_relatives or not relatives:
-            kinship = no_relatives(len(samples))
+            kinship = Kinship.unrelated(len(samples))
         components = covariates[:0]
         if ancestry or kinship is None:
             components, kinship = find_relatedness(self.session, self.files.variants, loaded, covariates, kinship)
