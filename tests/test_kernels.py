@@ -10,10 +10,11 @@ from scipy.stats import kstest
 from support import unpack
 
 from gwas_mpi.backend.base import ADAM_DECAYS, SLAB, AdamState, SweepModels, SweepVariants, digit_limit, slices_for
+from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.dosages import Plane, to_words
 from gwas_mpi.backend.layout import BLOCK, LEVEL, UNIT, pack, pad_samples, padded
 
-SHAPES = [(1, 1, 1), (37, 300, 3), (256, 513, 7), (261, 256, 13), (130, 1300, 35), (19, 255, 70)]
+SHAPES = [(1, 1, 1), (37, 300, 3), (256, 513, 7), (261, 256, 13), (130, 1300, 35), (19, 255, 70), (309, 3100, 12)]
 
 
 def problem(backend, n_variants, n_samples, seed=0):
@@ -77,6 +78,17 @@ def test_the_largest_values_do_not_overflow(backend):
     codes, tables = backend.xp.zeros((4, n_samples // 4), np.uint8), backend.to_device(np.full((4, 4), 32, np.uint8))
     digits = backend.to_device(np.full((1, n_samples), -128, np.int8))
     assert backend.to_host(backend.dot_digits(codes, tables, digits)).tolist() == [[-128 * 32 * n_samples] * 4]
+
+
+@pytest.mark.parametrize("n_threads", [1, 2, 3])
+def test_many_columns_on_the_cpu_are_exact_over_many_samples(n_threads):
+    backend = CpuBackend()
+    backend._n_threads = n_threads
+    rng, codes, tables, x = problem(backend, 50, 2**15 + 700)
+    rows = rng.integers(-127, 128, size=(25, x.shape[1] - 256))
+    rows[:, 0] = 127
+    found = backend.dot(codes, tables, backend.to_digits(pad_samples(rows), 1), first_sample=256)
+    assert np.array_equal(found, rows @ x[:, 256:].T)
 
 
 def test_an_outlier_does_not_cost_other_samples_their_precision(backend):

@@ -98,6 +98,8 @@ class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
     """How many models are worth fitting in one pass."""
     sparse_share = 0.0
     """Up to this share of genotypes, the host sums missing calls one by one faster than a product does."""
+    compares_all_pairs = True
+    """Whether `close_pairs` is so fast that the host should never look for a way around it."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -18,6 +18,8 @@ from gwas_mpi.mixed.search import Choice, search_priors
 from gwas_mpi.progress import Progress
 from gwas_mpi.traits import Trait
 
+_WHOLE_TOLERANCE = 0.02
+
 
 @dataclass(frozen=True)
 class TraitFit:
@@ -121,7 +123,7 @@ class GroupFitter:
             whole = Models.cold(self.optimiser, outcomes, index, design[index], priors)
             for model, choice in enumerate(choices.values()):
                 whole.start_from(model, choice.models, 0)
-            self.optimiser.fit(whole, designs, loco.TOLERANCE)
+            self.optimiser.fit(whole, designs, _WHOLE_TOLERANCE)
         with self.progress.stage("Leaving out each chromosome"):
             fits = loco.fit_loco(self.optimiser, designs, whole, self.background, self.seed)
         return dict(zip(choices, fits, strict=True))

@@ -51,7 +51,8 @@ class Moments:
     n_independent: float
     """About how many variants in no LD would say as much."""
     relatedness: float
-    """A sample's summed squared relationships that neither the covariates nor `kinship` account for."""
+    """A sample's summed squared relationships that neither the covariates nor `kinship` account for; less
+    two standard errors."""
 
     def as_arrays(self) -> Arrays:
         shared = ("kinship", "everyone")
@@ -101,7 +102,9 @@ def genotype_moments(
     cross = np.array([part @ part.T for part in images.swapaxes(0, 1)], float).sum(axis=0) / N_PROBES / dof**2
 
     # Alternate chromosomes have independent sampling noise, so their product keeps only true relationships.
-    related = np.einsum("pi,pi->", *halves, dtype=np.float64) / N_PROBES
+    # The probes' own noise grows with the samples over the variants, and must not pass for relatedness.
+    by_probe = np.array([first @ second for first, second in zip(*halves, strict=True)], float)
+    related = by_probe.mean() - 2 * by_probe.std() / np.sqrt(N_PROBES)
     relatedness = (related - ((kinship.diagonal - 1) ** 2).sum() - 2 * (kinship.values**2).sum()) / dof
 
     # The jackknife needs each variant's part of the cross-moments: its LD within its block, plus an even share.

@@ -1,6 +1,6 @@
 """Leave-one-chromosome-out fits, warm-started from the whole-genome one, and how much of a tested effect they keep."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -58,22 +58,25 @@ def fit_loco(optimiser: Optimiser, designs: Designs, whole: Models, background: 
     members = np.split(np.arange(len(models)), np.cumsum(sizes)[:-1])
 
     made_up = _made_up_effects(genotypes, n_probes, np.unique(np.concatenate(probed)), seed)
-    probes = []
+    probes, lost = [], np.empty_like(models.predictor)
     for t, (own, segments, design) in enumerate(zip(members, probed, whole.design, strict=True)):
         left_out, twins = np.concatenate([np.arange(n_segments), segments]), own[n_segments:]
         models.left_out[own] = left_out
         if not outcomes.binary:  # what a segment explained is noise to the fit that leaves it out
             models.noise[own] += added_noise[t, left_out]
         models.effects[own] *= genotypes.segment != left_out[:, None]
-        models.predictor[own] -= removed[left_out, t]
+        lost[own] = removed[left_out, t]
         units = [
             _unit_probe(made_up[s][i % n_probes], background, s, designs.weights[design])
             for i, s in enumerate(segments)
         ]
         probes.append(_PROBE_SIZE * np.sqrt(models.noise[twins, None]) * units)
-        models.predictor[twins] -= probes[-1]
+        lost[twins] += probes[-1]
     del removed
-    optimiser.fit(models, designs, TOLERANCE)
+    models.predictor[:] -= lost
+    # A dense cohort's calibration repeats these fits from a cold start, and must stop as they do.
+    optimiser.fit(replace(models, lost=None if background.is_dense else lost), designs, TOLERANCE)
+    del lost
 
     fits = []
     for t, (own, segments, probe) in enumerate(zip(members, probed, probes, strict=True)):

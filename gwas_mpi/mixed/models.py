@@ -40,7 +40,7 @@ class Optimiser(Protocol):
 
 @dataclass(frozen=True)
 class Models:
-    """An optimiser updates the last four fields in place."""
+    """An optimiser updates `effects`, `latent`, `predictor` and `converged` in place."""
 
     outcomes: Outcomes
     outcome: np.ndarray  # [n_models]: a row of `outcomes`
@@ -52,6 +52,9 @@ class Models:
     latent: np.ndarray  # float32 [n_models, n_variants or 0]: the optimiser's own parameter of each effect
     predictor: np.ndarray  # float32 [n_models, n_samples]: X @ effects plus the covariates' part, for every sample
     converged: np.ndarray  # [n_models]
+    lost: np.ndarray | None = None
+    """float32 [n_models, n_samples]: what was taken from a converged predictor to make this start. A fit that stops too
+    soon overstates the signal there, so an optimiser that watches it may be less strict about the rest."""
 
     @staticmethod
     def cold(

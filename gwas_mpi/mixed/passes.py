@@ -22,6 +22,8 @@ _COARSE_PASSES = 8
 _SWINGING = -0.5
 """If two passes in a row move the predictor with a cosine below this, the model's steps are shortened."""
 _OVERSHOOT = 1.2
+_ALONG, _ACROSS = 0.5, 2.5
+"""Tolerances by which a last pass may move along `Models.lost`, relative to that; and may then move in all."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class Keeper:
         self._predictor, self._outcomes = genotypes.upload(models.predictor), genotypes.upload(models.outcomes.values)
         self._covariates, self._weights = genotypes.upload(designs.covariates), genotypes.upload(designs.weights)
         self._inverses = self._backend.to_device(designs.whiteners.swapaxes(1, 2) @ designs.whiteners)
+        self._lost = None if models.lost is None else genotypes.upload(models.lost)
         self._started: deque[Array] = deque()
         self._last_moves: dict[int, Array] = {}
         self._passes, self._step = np.zeros(len(models), int), np.ones(len(models))
@@ -142,6 +145,11 @@ class Keeper:
         weights = self._rows(self._weights, self._models.design[members])
         squares = [self._backend.to_host((weights * rows * rows).sum(axis=1)) for rows in (moved, residuals)]
         change = np.sqrt(squares[0] / np.maximum(squares[1], 1e-30)) / self._step[members]
+        if self._lost is not None:
+            lost = self._rows(self._lost, members)
+            along, whole = (self._backend.to_host((weights * lost * rows).sum(axis=1)) for rows in (moved, lost))
+            along = np.abs(along) / np.maximum(whole, 1e-30) / self._step[members]
+            change = np.clip(along / _ALONG, change / _ACROSS, change)
         self._passes[members] += 1
         # One pass leaves part of a left-out segment's signal overfitted, however little it moves.
         early = (self._passes[members] < 2) & (self._models.left_out[members] != WHOLE_GENOME)

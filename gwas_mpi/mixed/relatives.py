@@ -1,8 +1,10 @@
 """Close relatives, found from the genotypes.
 
-Every pair is screened on one bit a marker (carries the minor allele, or not), which costs a few cycles a pair. The
-few that pass are measured on other markers, with the covariates and ancestry taken out.
+Pairs are screened on one bit a marker (carries the minor allele, or not), which costs a few cycles a pair. The few
+that pass are measured on other markers, with the covariates and ancestry taken out.
 """
+
+from statistics import NormalDist
 
 import numba
 import numpy as np
@@ -12,52 +14,67 @@ from gwas_mpi.backend.layout import HOM_ALT, HOM_REF, MISSING, UNIT
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.jit import kernel, parallel_kernel
 from gwas_mpi.kinship import THIRD_DEGREE, Kinship
+from gwas_mpi.mixed import candidates
 from gwas_mpi.mixed.designs import Designs
 from gwas_mpi.progress import Progress
 from gwas_mpi.streams import stream
 
-_SCREEN_MARKERS, _MEASURE_MARKERS = 2048, 4096
+_SCREEN_MARKERS, _MEASURE_MARKERS, _RARE_MARKERS = 2048, 4096, 4096
 _SCREEN_DEVIATIONS, _MEASURE_DEVIATIONS = 3.8, 4.0
-_CANDIDATES_PER_SAMPLE = 100
-_STRIPE = 2048
+_FALSE_PAIRS = 0.03
+"""For each sample, at most. Pairs grow with the square of the samples, so a larger cohort asks for more evidence."""
+_LEAST_FOR_ROUNDS = 50_000
+_LEAST_CARRIERS = 0.02
 
 
 def find_relatives(genotypes: GenotypeOperator, everyone: Designs, seed: int, progress: Progress) -> Kinship:
-    plan, ranks, backend, n_samples = genotypes.plan, genotypes.ranks, genotypes.backend, genotypes.n_samples
+    plan, ranks, n_samples = genotypes.plan, genotypes.ranks, genotypes.n_samples
     # Markers that follow ancestry would let every pair from one population through the screen.
     explained = 1 - ranks.concatenate(everyone.norm[0]) ** 2 / (n_samples * plan.variance)
-    alt_is_minor = plan.mean <= 1
-    carriers = 1 - np.where(alt_is_minor, plan.counts[:, HOM_REF], plan.counts[:, HOM_ALT]) / n_samples
+    carriers = 1 - np.where(plan.mean <= 1, plan.counts[:, HOM_REF], plan.counts[:, HOM_ALT]) / n_samples
     uncalled = plan.counts[:, MISSING] / n_samples
     screen = _best_of_each_stretch(-np.abs(carriers - 0.5) - 5 * (explained + uncalled), _SCREEN_MARKERS)
     merit = plan.variance - explained - 5 * uncalled
     merit[screen] -= 0.2
     measure = _Measure(genotypes, _best_of_each_stretch(merit, _MEASURE_MARKERS), everyone.basis(0))
-    dosages = _whole_dosages(plan.tables[screen])
-    bits = _sample_bits(genotypes.gather_rows(screen), dosages > np.where(alt_is_minor[screen], 0, 1)[:, None])
+    bits = _carrier_bits(genotypes, screen)
 
     random_pairs = stream(seed, "pairs").integers(n_samples, size=(50_000, 2), dtype=np.int32)
     random_pairs = random_pairs[random_pairs[:, 0] != random_pairs[:, 1]]
-    distances = sum(np.bitwise_count(word[random_pairs[:, 0]] ^ word[random_pairs[:, 1]]).astype(int) for word in bits)
+    first, second = random_pairs.T.astype(np.intp, order="C")
+    distances = sum(np.bitwise_count(word[first] ^ word[second]).astype(np.int16) for word in bits)
     limit = np.median(distances) * (1 - _SCREEN_DEVIATIONS / np.sqrt(len(screen)))
-    limit = min(limit, np.quantile(distances, np.clip(2 * _CANDIDATES_PER_SAMPLE / n_samples, 2e-4, 0.5)))
+    limit = int(min(limit, np.quantile(distances, np.clip(2 * candidates.PER_SAMPLE / n_samples, 2e-4, 0.5))))
     background = 1.4826 * np.median(np.abs(measure(random_pairs[:5000])))
-    least = max(THIRD_DEGREE, _MEASURE_DEVIATIONS * background)
+    deviations = max(_MEASURE_DEVIATIONS, -NormalDist().inv_cdf(2 * _FALSE_PAIRS / n_samples))
+    least = max(THIRD_DEGREE, deviations * background)
 
-    bits, found = backend.to_device(bits[:, :n_samples]), [np.zeros((0, 2), np.int32)]
-    stripes = [(start, min(start + _STRIPE, n_samples)) for start in range(0, n_samples, _STRIPE)]
-    stripes = stripes[ranks.rank :: ranks.size][::-1]
-    while stripes:
-        start, stop = stripes.pop()
-        close = backend.close_pairs(bits, start, stop, int(limit), max(n_samples, 4 * _CANDIDATES_PER_SAMPLE * _STRIPE))
-        if close is None:
-            stripes += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
-            continue
-        close = backend.to_host(close)
-        found.append(close[measure(close) > least])
-        progress.update(1 - (1 - stop / n_samples) ** 2, 1)
-    pairs = np.unique(ranks.concatenate(np.concatenate(found)), axis=0)
+    runs = candidates.among_all(genotypes.backend, ranks, bits, limit, progress)
+    rounds = _rounds(genotypes, carriers - uncalled, seed)
+    found = np.zeros((0, 2), np.int32)
+    for close in rounds.pairs(ranks, bits, limit, progress) if rounds else runs:
+        found = candidates.distinct_pairs(np.concatenate([found, close[measure(close) > least]]))
+    pairs = candidates.distinct_pairs(ranks.concatenate(found))
     return Kinship(measure(np.arange(n_samples, dtype=np.int32).repeat(2).reshape(-1, 2)), pairs, measure(pairs))
+
+
+def _rounds(genotypes: GenotypeOperator, carriers: np.ndarray, seed: int) -> candidates.Rounds | None:
+    """None if comparing all pairs is about as quick."""
+    if genotypes.backend.compares_all_pairs or genotypes.n_samples < _LEAST_FOR_ROUNDS or len(carriers) < _RARE_MARKERS:
+        return None
+    rare = _best_of_each_stretch(-np.abs(np.log(np.maximum(carriers, 1e-9) / _LEAST_CARRIERS)), _RARE_MARKERS)
+    # A hash finds an allele as often as it is carried, so the commonest would decide. They are left out.
+    rare = np.sort(rare[np.argsort(carriers[rare], kind="stable")[: 3 * len(rare) // 4]])
+    usual = np.average(carriers[rare], weights=carriers[rare])
+    rounds = candidates.Rounds.cheapest(_carrier_bits(genotypes, rare), usual, stream(seed, "hashes"))
+    return rounds if rounds.cost < 0.8 else None
+
+
+def _carrier_bits(genotypes: GenotypeOperator, markers: np.ndarray) -> np.ndarray:
+    """uint64 [n_words, n_samples]: who carries the minor allele."""
+    plan = genotypes.plan
+    carries = _whole_dosages(plan.tables[markers]) != np.where(plan.mean[markers] <= 1, 0, 2)[:, None]
+    return np.ascontiguousarray(_sample_bits(genotypes.gather_rows(markers), carries)[:, : genotypes.n_samples])
 
 
 def _best_of_each_stretch(merit: np.ndarray, count: int) -> np.ndarray:
@@ -104,12 +121,13 @@ def _sample_bits(codes: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 @kernel
 def _transpose(words: np.ndarray, tables: np.ndarray, out: np.ndarray) -> None:
-    for j in range(len(words)):
-        table, place, row, target = tables[j], np.uint64(j % 64), words[j], out[j // 64]
-        for w in range(len(row)):
-            word, samples = row[w], target[32 * w :]
-            for i in range(len(target) // len(row)):  # 32; as a constant it is unrolled instead of vectorised
-                samples[i] |= (table >> (word >> np.uint64(2 * i) & np.uint64(3)) & np.uint64(1)) << place
+    for start in range(0, words.shape[1], 64):  # 16 KB of `out` at a time
+        for j in range(len(words)):
+            table, place, row, target = tables[j], np.uint64(j % 64), words[j], out[j // 64]
+            for w in range(start, min(start + 64, len(row))):
+                word, samples = row[w], target[32 * w :]
+                for i in range(len(target) // len(row)):  # 32; as a constant it is unrolled instead of vectorised
+                    samples[i] |= (table >> (word >> np.uint64(2 * i) & np.uint64(3)) & np.uint64(1)) << place
 
 
 @parallel_kernel

@@ -15,13 +15,13 @@ _BINARY_GRID = [(a, h2) for a in (1e-3, 0.02, 0.4) for h2 in (0.01, 0.25, 0.5, 0
 _FIRST_EXPONENT = -0.5
 _EXPONENTS = (-1.0, 0.5)
 _H2 = (0.01, 0.9)
-_TOLERANCE, _GRID_TOLERANCE = 0.03, 0.15
+_TOLERANCE, _GRID_TOLERANCE = 0.1, 0.3
 """The grid has only to find the neighbourhood: its winner goes on, beside its neighbours."""
 _ROUNDS = 4
-_N_PARTS = 10
 _HELD_OUT = 2000
-"""Small cohorts hold out several tenths in turn, to approach this many samples."""
-_MAX_FOLDS = 5
+"""Samples to hold out, if a tenth is fewer: a small cohort holds out up to `_MAX_FOLDS` fifths in turn."""
+_MAX_FOLDS = 3
+_STEPS = [(name, up) for name in ("sparsity", "exponent", "h2") for up in (False, True)]
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,9 @@ def search_priors(
 ) -> list[Choice]:
     """For each of `outcomes`. A quantitative trait starts from its `h2`, and a binary one from a grid."""
     n_traits, n_samples = outcomes.values.shape
-    n_folds = int(np.clip(round(_HELD_OUT * _N_PARTS / n_samples), 1, _MAX_FOLDS))
-    folds = stream(seed, "folds").permutation(n_samples) % _N_PARTS == np.arange(n_folds)[:, None]
+    n_parts = int(np.clip(n_samples // _HELD_OUT, 5, 10))
+    n_folds = int(np.clip(round(_HELD_OUT * n_parts / n_samples), 1, _MAX_FOLDS))
+    folds = stream(seed, "folds").permutation(n_samples) % n_parts == np.arange(n_folds)[:, None]
     held_out = (outcomes.curvature[:, None] > 0) & folds
     designs, design = designs_for(optimiser.genotypes, everyone, outcomes.curvature[:, None] * ~folds)
     null_loss = np.zeros(n_traits)
@@ -54,7 +55,7 @@ def search_priors(
 
     trials = {t: _first_priors(outcomes.binary, h2[t]) for t in range(n_traits)}
     tried = {(t, prior) for t, priors in trials.items() for prior in priors}
-    best: dict[int, Choice] = {}
+    best, steps = dict[int, Choice](), dict[int, list[tuple[str, bool]]]()
     for _ in range(1 + _ROUNDS):
         listed = [(t, prior, fold) for t, priors in trials.items() for prior in priors for fold in range(n_folds)]
         if not listed:
@@ -68,14 +69,16 @@ def search_priors(
         for t, own in list(trials.items()):
             members = np.flatnonzero(models.outcome == t).reshape(-1, n_folds)
             losses = np.array([outcomes.loss(t, models.predictor[row])[held_out[t]] for row in members])
-            winner = _winner(losses, has_incumbent=t in best)
-            moved = t not in best or winner != 0
+            gains = _gains(losses, has_incumbent=t in best)
+            winner = int(gains.argmax())
             r2 = 1 - float(losses[winner].sum()) / max(null_loss[t], 1e-30)
+            # Only the steps that gained are tried again, now from the winner.
+            onward = [step for step, gain in zip(steps[t], gains[1:], strict=True) if gain > 0] if t in best else _STEPS
             best[t] = Choice(models.take(members[winner]), held_out[t], r2)
-            fresh = [prior for prior in _neighbours(own[winner]) if moved and (t, prior) not in tried]
+            fresh = {prior: step for step in onward if (t, prior := _moved(own[winner], *step)) not in tried}
             tried.update((t, prior) for prior in fresh)
             # The incumbent goes on too, so that its rivals do not win just by having had more passes.
-            trials[t] = [own[winner], *fresh]
+            trials[t], steps[t] = [own[winner], *fresh], list(fresh.values())
             if not fresh:
                 del trials[t]
     return [best[t] for t in range(n_traits)]
@@ -86,24 +89,21 @@ def _first_priors(binary: bool, h2: float) -> list[Prior]:
     return [Prior(sparsity, _FIRST_EXPONENT, share) for sparsity, share in grid]
 
 
-def _winner(losses: np.ndarray, has_incumbent: bool) -> int:
-    """The row with the least loss. Against an incumbent, in row 0, the gain must exceed half its standard error."""
+def _gains(losses: np.ndarray, has_incumbent: bool) -> np.ndarray:
+    """Of each row over the first. If that is an incumbent, a gain counts only above half its standard error."""
     losses = np.nan_to_num(losses, nan=1e30, posinf=1e30)
     gains = losses[0] - losses
     total = gains.sum(axis=1)
     if has_incumbent and gains.size:
         total = np.where(total > gains.std(axis=1) * np.sqrt(gains.shape[1]) / 2, total, 0)
-    return int(total.argmax())
+    return total
 
 
-def _neighbours(prior: Prior) -> list[Prior]:
-    def within(value: float, low: float, high: float) -> float:
-        return float(f"{min(max(value, low), high):.3g}")
-
-    odds = prior.h2 / (1 - prior.h2)
-    steps = [
-        *(replace(prior, sparsity=within(prior.sparsity * k, SPARSITIES[0], 1)) for k in (0.4, 2.5)),
-        *(replace(prior, exponent=within(prior.exponent + k, *_EXPONENTS)) for k in (-0.5, 0.5)),
-        *(replace(prior, h2=within(odds * k / (1 + odds * k), *_H2)) for k in (0.5, 2)),
-    ]
-    return [step for step in dict.fromkeys(steps) if step != prior]
+def _moved(prior: Prior, name: str, up: bool) -> Prior:
+    odds = prior.h2 / (1 - prior.h2) * (2 if up else 0.5)
+    value, low, high = {
+        "sparsity": (prior.sparsity * (2.5 if up else 0.4), SPARSITIES[0], 1),
+        "exponent": (prior.exponent + (0.5 if up else -0.5), *_EXPONENTS),
+        "h2": (odds / (1 + odds), *_H2),
+    }[name]
+    return replace(prior, **{name: float(f"{min(max(value, low), high):.3g}")})

@@ -93,7 +93,7 @@ class Hessians:
 
     def _gram(self, variants: np.ndarray, codes: Array, tables: Array, mask: Array, out: Array) -> None:
         backend, n, (known, gram) = self._backend, len(variants), self._remembered
-        step, new = backend.gram_panel * min(2 + n // 1000, 4), np.flatnonzero(~np.isin(variants, known))
+        step, new = backend.gram_panel * (1 + (n > 2000)), np.flatnonzero(~np.isin(variants, known))
         if 2 * len(new) < n:
             place = backend.to_device(np.minimum(np.searchsorted(known, variants), len(known) - 1))
             for rows in _runs(n, step):

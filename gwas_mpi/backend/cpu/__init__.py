@@ -1,5 +1,6 @@
 """The Numba backend."""
 
+import math
 from typing import Any
 
 import numba
@@ -7,13 +8,25 @@ import numpy as np
 
 from gwas_mpi.backend.base import AdamState, Backend, Digits, SweepModels, SweepVariants, Update, digit_limit
 from gwas_mpi.backend.cpu import bits as bit_kernels
+from gwas_mpi.backend.cpu import pairs as pair_kernels
 from gwas_mpi.backend.cpu import products, stochastic
 from gwas_mpi.backend.cpu.descent import CpuDescent
 from gwas_mpi.backend.cpu.dosages import CpuDosages
 from gwas_mpi.backend.cpu.isa import ISA
 from gwas_mpi.backend.cpu.networks import CpuNetworks
 from gwas_mpi.backend.cpu.sweep import sweep
-from gwas_mpi.backend.layout import BLOCK, Array, aligned_empty
+from gwas_mpi.backend.layout import BLOCK, CHUNK, Array, aligned_empty, padded
+
+_MANY_COLUMNS, _MANY_VARIANTS = 24, 48
+"""From here on X'R is faster if it decodes once for all columns."""
+
+
+def _padded_tables(tables: np.ndarray) -> np.ndarray:
+    if len(tables) % BLOCK == 0:
+        return tables
+    whole = np.zeros((padded(len(tables)), 4), np.uint8)
+    whole[: len(tables)] = tables
+    return whole
 
 
 class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
@@ -22,9 +35,10 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
     name = "cpu"
     description = f"CPU, {ISA.name} kernels"
     xp = np
-    gram_panel = 24
+    gram_panel = 64
     max_models = 256
     sparse_share = 0.015
+    compares_all_pairs = False
 
     def __init__(self) -> None:
         self._n_threads = numba.get_num_threads()
@@ -54,15 +68,21 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
         return digits
 
     def dot_digits(self, codes: Array, tables: Array, digits: Array, first_sample: int = 0) -> Array:
-        sums = np.zeros((len(digits), len(codes)), np.int64)
-        if len(codes):
-            products.dot_digits(codes, tables, digits, first_sample, sums, self._n_threads)
-        return sums
+        n_blocks = -(-len(codes) // BLOCK)
+        n_parts = 1 if n_blocks >= 4 * self._n_threads else self._n_threads // math.gcd(n_blocks, self._n_threads)
+        # Threads that share a block split its samples, and one of them then adds up their sums.
+        too_split = digits.shape[1] < 4 * CHUNK * (n_parts**2 - 1)
+        if len(digits) < _MANY_COLUMNS or len(codes) < _MANY_VARIANTS or too_split:
+            sums = np.zeros((len(digits), len(codes)), np.int64)
+            if len(codes):
+                products.dot_few(codes, tables, digits, first_sample, sums, self._n_threads)
+            return sums
+        parts = np.zeros((n_parts, len(digits), len(codes)), np.int64)
+        products.dot_many(codes, _padded_tables(tables), digits, first_sample, parts)
+        return parts.sum(axis=0) if n_parts > 1 else parts[0]
 
     def add_digits(self, codes: Array, tables: Array, update: Update, out: Array, first_sample: int = 0) -> None:
-        whole = np.zeros((update.digits.shape[1], 4), np.uint8)
-        whole[: len(tables)] = tables
-        products.add_digits(codes, whole, *update, out, first_sample, self._n_threads)
+        products.add_digits(codes, _padded_tables(tables), *update, out, first_sample, self._n_threads)
 
     def sweep(
         self,
@@ -101,7 +121,7 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
 
     def close_pairs(self, bits: Array, start: int, stop: int, limit: int, capacity: int) -> Array | None:
         pairs, found = np.empty((self._n_threads, capacity, 2), np.int32), np.empty(self._n_threads, np.int64)
-        bit_kernels.close_pairs(bits, start, stop, limit, pairs, found)
+        pair_kernels.close_pairs(bits, start, stop, limit, pairs, found)
         if found.sum() > capacity:
             return None
         return np.concatenate([part[:count] for part, count in zip(pairs, found, strict=True)])

@@ -4,8 +4,9 @@ import numba
 import numpy as np
 
 from gwas_mpi.backend.cpu import tiles
-from gwas_mpi.backend.cpu.products import aligned_bytes, tile_width
-from gwas_mpi.backend.cpu.tiles import COLUMNS, ROWS, WIDTH
+from gwas_mpi.backend.cpu.emit import WIDTH
+from gwas_mpi.backend.cpu.products import aligned_bytes
+from gwas_mpi.backend.cpu.tiles import ROWS, tile_width
 from gwas_mpi.backend.dosages import SQUARE_BITS, DosageKernels, Plane, rows_taken
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.jit import kernel, parallel_kernel
@@ -57,15 +58,7 @@ def _dot_group(levels: np.ndarray, planes: np.ndarray, words: np.ndarray, low: i
                     width = tile_width(planes[p, 1] - column)
                     w = np.int64(words.ctypes.data) + 2 * (column * length + start)
                     cell = np.int64(out.ctypes.data) + out_stride * (p * len(words) + column) + 8 * row
-                    arguments = (x, stride, w, 2 * length, 2 * count // WIDTH, cell, out_stride)
-                    if width == COLUMNS:
-                        tiles.words_6(arguments)
-                    elif width == 4:
-                        tiles.words_4(arguments)
-                    elif width == 2:
-                        tiles.words_2(arguments)
-                    else:
-                        tiles.words_1(arguments)
+                    tiles.dot_words((width, x, stride, w, 2 * length, 2 * count // WIDTH, cell, out_stride))
                     column += width
 
 

@@ -57,12 +57,9 @@ class Isa:
         low = b.mul(*(b.ashr(b.shl(vector, sixteen), sixteen) for vector in (first, second)))
         return b.add(sums, b.add(low, b.mul(b.ashr(first, sixteen), b.ashr(second, sixteen))))
 
-    def look_up(self, b: ir.IRBuilder, tables: ir.Value, codes: ir.Value, spread: bool) -> ir.Value:
-        """Replaces each byte of `codes` (0 to 3) from `tables`, four 4-byte tables repeated across the vector.
-
-        With `spread`, byte i reads table i % 4; without, the four tables are the same.
-        """
-        base = [4 * (i % 4) if spread else 0 for i in range(self.width)]
+    def look_up(self, b: ir.IRBuilder, tables: ir.Value, codes: ir.Value, table_of: Sequence[int]) -> ir.Value:
+        """Replaces each byte of `codes` (0 to 3) from table `table_of` it, among the four in its 16 of `tables`."""
+        base = [4 * table for table in table_of]
         if self.shuffle_bytes:
             return call(b, self.shuffle_bytes, codes.type, tables, b.or_(codes, codes.type(base)))
         result = shuffle(b, tables, tables, base)

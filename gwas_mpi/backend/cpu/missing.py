@@ -7,6 +7,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from gwas_mpi.backend.cpu.bits import trailing_zeros
 from gwas_mpi.backend.cpu.lanes import N_LANES, fill, load, store
 from gwas_mpi.backend.layout import padded
 from gwas_mpi.jit import kernel
@@ -39,14 +40,6 @@ def by_sample(rows: np.ndarray) -> np.ndarray:
 
 
 @intrinsic
-def _trailing_zeros(_: Any, word: Any) -> Any:
-    def lower(context: Any, b: Any, signature: Any, values: Any) -> Any:
-        return b.cttz(values[0], context.get_constant(numba.boolean, True))
-
-    return numba.int64(numba.uint64), lower
-
-
-@intrinsic
 def _signs(_: Any, address: Any) -> Any:
     """The sign bits of the 64 levels at `address`."""
 
@@ -76,7 +69,7 @@ def _find(words: np.ndarray, is_packed: bool, edges: np.ndarray, samples: np.nda
             mark = marks[i]
             while True:
                 # The first is written whether it is there or not, since a branch on that could not be predicted.
-                bit = _trailing_zeros(mark | one << np.uint64(63))
+                bit = trailing_zeros(mark | one << np.uint64(63))
                 samples[np.uint64(count)] = 64 * i + ((bit >> 1) + 32 * (bit & 1) if is_packed else bit)
                 count, mark = count + (mark != 0), mark & mark - one
                 if not mark:

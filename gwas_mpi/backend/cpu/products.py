@@ -1,22 +1,20 @@
 """Threaded loops around the register tiles. `Backend` states each kernel's contract."""
 
+# ruff: noqa: RUF005 - Numba joins tuples, but cannot unpack one into another
+
 import numba
 import numpy as np
 
-from gwas_mpi.backend.cpu import tiles
-from gwas_mpi.backend.cpu.tiles import COLUMNS, ROWS, WIDTH
+from gwas_mpi.backend.cpu import decoding, tiles
+from gwas_mpi.backend.cpu.emit import LANES, WIDTH
+from gwas_mpi.backend.cpu.tiles import ROWS, tile_width
 from gwas_mpi.backend.layout import CHUNK
 from gwas_mpi.jit import kernel, parallel_kernel
 
 _SPAN = 128
-"""Chunks in one tile call: its digits stay in the second-level cache, and its 32-bit sums cannot overflow."""
+"""Chunks between flushes of 32-bit sums, which then cannot overflow."""
 _DEPTH = 256
-"""Variants decoded at a time for XB: a tile's share stays in the first-level cache."""
-
-
-@kernel
-def tile_width(remaining: int) -> int:
-    return COLUMNS if remaining >= COLUMNS else 4 if remaining >= 4 else min(remaining, 2)
+"""Variants decoded at a time: a tile's share stays in the first-level cache."""
 
 
 @kernel
@@ -35,30 +33,65 @@ def _dot_rows(
             w = np.int64(digits.ctypes.data) + length * column + CHUNK * chunk
             o = np.int64(out.ctypes.data) + out_stride * column
             for row in range(low, tiled, ROWS):
-                arguments = (x + stride * row, stride, t + 4 * row, w, length, n_chunks, o + 8 * row, out_stride)
-                if width == COLUMNS:
-                    tiles.dot_4x6(arguments)
-                elif width == 4:
-                    tiles.dot_4x4(arguments)
-                elif width == 2:
-                    tiles.dot_4x2(arguments)
-                else:
-                    tiles.dot_4x1(arguments)
+                cell = o + 8 * row
+                tiles.dot_packed((width, x + stride * row, stride, t + 4 * row, w, length, n_chunks, cell, out_stride))
             for row in range(tiled, high):
                 for c in range(width):
                     cell = o + out_stride * c + 8 * row
-                    tiles.dot_1x1((x + stride * row, stride, t + 4 * row, w + length * c, length, n_chunks, cell, 0))
+                    tiles.dot_packed_cell((x + stride * row, stride, t + 4 * row, w + length * c, 0, n_chunks, cell, 0))
             column += width
 
 
 @parallel_kernel
-def dot_digits(
+def dot_few(
     codes: np.ndarray, tables: np.ndarray, digits: np.ndarray, first: int, out: np.ndarray, n_threads: int
 ) -> None:
+    """`dot_digits` that decodes in registers, again for each tile of columns."""
     group = ROWS * min(64 // ROWS, -(-len(codes) // (ROWS * n_threads)))
     for task in numba.prange(-(-len(codes) // group)):
         low = np.int64(task) * group
         _dot_rows(codes, tables, digits, first, out, (low, min(low + group, len(codes))))
+
+
+@kernel
+def _dot_chunk(genotypes: tuple, digits: np.ndarray, chunk: int, place: int, x: int, sums: np.ndarray) -> None:
+    """Adds to `sums` [n_rows, _DEPTH] for one chunk, at byte `place` of the packed rows. `x` is scratch."""
+    (codes, tables), length = genotypes, digits.shape[1]
+    for group in range(0, len(codes), WIDTH):
+        for j in range(group, min(group + WIDTH, len(codes)), LANES):
+            about = (np.int64(tables.ctypes.data) + 4 * j, x + 4 * (j - group))
+            decoding.by_variant((codes[j, place:].ctypes.data, codes.shape[1], len(codes) - 1 - j) + about)
+        for j in range(group, min(group + WIDTH, len(codes)), ROWS * LANES):
+            column, ahead = 0, CHUNK + j // 64 * 64  # each 64 variants fetch a quarter of the next chunk's digits
+            while column < len(digits):
+                width, w = tile_width(len(digits) - column), np.int64(digits.ctypes.data) + length * column
+                cell = np.int64(sums.ctypes.data) + 4 * (_DEPTH * column + j)
+                tiles.dot_decoded((width, x + 4 * (j - group), w + CHUNK * chunk, length, cell, 4 * _DEPTH, ahead))
+                column += width
+
+
+@kernel
+def _dot_chunks(genotypes: tuple, digits: np.ndarray, first: int, chunks: tuple, out: np.ndarray, start: int) -> None:
+    scratch = aligned_bytes(4 * _DEPTH * len(digits) + CHUNK * WIDTH)
+    sums = scratch[CHUNK * WIDTH :].view(np.int32).reshape(len(digits), _DEPTH)
+    for low in range(chunks[0], chunks[1], _SPAN):
+        sums[:] = 0
+        for chunk in range(low, min(low + _SPAN, chunks[1])):
+            _dot_chunk(genotypes, digits, chunk, first // 4 + 64 * chunk, np.int64(scratch.ctypes.data), sums)
+        for column in range(len(digits)):
+            source, target = sums[column], out[column, start:]
+            for j in range(len(genotypes[0])):
+                target[j] += source[j]
+
+
+@parallel_kernel
+def dot_many(codes: np.ndarray, tables: np.ndarray, digits: np.ndarray, first: int, out: np.ndarray) -> None:
+    """`dot_digits` that decodes once for all columns. Each of `out` takes a part of the samples; `tables` is padded."""
+    n_parts, n_chunks = len(out), digits.shape[1] // CHUNK
+    for task in numba.prange(n_parts * -(-len(codes) // _DEPTH)):
+        start, part = np.int64(task) // n_parts * _DEPTH, np.int64(task) % n_parts
+        chunks = (part * n_chunks // n_parts, (part + 1) * n_chunks // n_parts)
+        _dot_chunks((codes[start : start + _DEPTH], tables[start:]), digits, first, chunks, out[part], start)
 
 
 @kernel
@@ -69,65 +102,40 @@ def aligned_bytes(count: int) -> np.ndarray:
 
 
 @kernel
-def _chunk_sums(codes: np.ndarray, tables: np.ndarray, digits: np.ndarray, chunk: int, x: int, sums: int) -> None:
-    """Adds digits @ X' for one chunk of samples to the int32 sums at `sums`, decoding into the scratch at `x`."""
-    stride, last, run_bytes = codes.shape[1], len(codes) - 1, _DEPTH * WIDTH
-    base = np.int64(codes.ctypes.data) + 64 * chunk
-    for start in range(0, len(codes), _DEPTH):
-        n_steps = -(-min(_DEPTH, len(codes) - start) // 16)
-        for j in range(start, start + 16 * n_steps, 4):
-            # Past the end any row will do: its digits are zero.
-            rows = (
-                base + stride * min(j, last),
-                base + stride * min(j + 1, last),
-                base + stride * min(j + 2, last),
-                base + stride * min(j + 3, last),
-            )
-            tiles.interleave(rows + (np.int64(tables.ctypes.data) + 4 * j, x + (j - start) * WIDTH, run_bytes))  # noqa: RUF005
-        for run in range(CHUNK // WIDTH):
-            column = 0
-            while column < len(digits):
-                width = tile_width(len(digits) - column)
-                w = np.int64(digits.ctypes.data) + digits.shape[1] * column + start
-                for pair in range(0, 4, ROWS):
-                    cell = sums + 4 * CHUNK * column + WIDTH * (4 * run + pair)
-                    arguments = (x + run * run_bytes + pair * WIDTH, w, digits.shape[1], n_steps, cell)
-                    if width == COLUMNS:
-                        tiles.add_6(arguments)
-                    elif width == 4:
-                        tiles.add_4(arguments)
-                    elif width == 2:
-                        tiles.add_2(arguments)
-                    else:
-                        tiles.add_1(arguments)
-                column += width
+def _decode_run(codes: np.ndarray, tables: np.ndarray, chunk: int, start: int, count: int, x: int) -> None:
+    """Writes one chunk of `count` variants, a multiple of four, to the scratch at `x`."""
+    stride, last, base = codes.shape[1], len(codes) - 1, np.int64(codes.ctypes.data) + 64 * chunk
+    for j in range(start, start + count, 4):
+        # Past the end any row will do: its digits are zero.
+        rows = (
+            base + stride * min(j, last),
+            base + stride * min(j + 1, last),
+            base + stride * min(j + 2, last),
+            base + stride * min(j + 3, last),
+        )
+        decoding.by_sample(rows + (np.int64(tables.ctypes.data) + 4 * j, x + (j - start) * WIDTH, _DEPTH * WIDTH))
 
 
 @kernel
-def _add_chunks(
-    codes: np.ndarray,
-    tables: np.ndarray,
-    digits: np.ndarray,
-    scale: np.ndarray,
-    offset: np.ndarray,
-    out: np.ndarray,
-    first: int,
-    low: int,
-    high: int,
-) -> None:
-    n_slices, n_sums = len(digits) // len(out), CHUNK * len(digits)
-    scratch = aligned_bytes(4 * n_sums + CHUNK * _DEPTH)
-    sums, address = scratch[: 4 * n_sums].view(np.int32), np.int64(scratch.ctypes.data)
+def _add_chunks(genotypes: tuple, update: tuple, out: np.ndarray, first: int, low: int, high: int) -> None:
+    (codes, tables), (digits, scale, offset) = genotypes, update
+    n_slices, stride, scratch = len(digits) // len(out), digits.shape[1], aligned_bytes(CHUNK * _DEPTH)
+    targets, shifts = np.empty(len(digits), np.int64), np.zeros((2, len(digits)), np.float32)
+    for column in range(len(digits)):
+        targets[column] = out[column // n_slices].ctypes.data
+        shifts[1, column] = offset[column // n_slices] if column % n_slices == n_slices - 1 else 0
     for chunk in range(low, high):
-        sums[:] = 0
-        _chunk_sums(codes, tables, digits, first // CHUNK + chunk, address + 4 * n_sums, address)
-        for column in range(len(digits)):
-            tiles.restore_order((address + 4 * CHUNK * column,))
-            row = column // n_slices
-            factor, shift = scale[column], offset[row] if column % n_slices == n_slices - 1 else np.float32(0)
-            source, target = sums[CHUNK * column :], out[row, CHUNK * chunk :]
-            for i in range(CHUNK):
-                target[i] += factor * np.float32(source[i]) + shift
+        for start in range(0, len(codes), _DEPTH):
+            n_steps, shift = -(-min(_DEPTH, len(codes) - start) // 16), shifts[int(start + _DEPTH >= len(codes))]
+            _decode_run(codes, tables, first // CHUNK + chunk, start, 16 * n_steps, np.int64(scratch.ctypes.data))
+            for vector in range(0, 4 * CHUNK // WIDTH, ROWS):
+                x, column = np.int64(scratch.ctypes.data) + (vector // 4 * _DEPTH + vector % 4) * WIDTH, 0
+                while column < len(digits):
+                    width, w = tile_width(len(digits) - column), np.int64(digits.ctypes.data) + stride * column + start
+                    rows = (np.int64(targets.ctypes.data) + 8 * column, 4 * CHUNK * chunk + WIDTH * vector)
+                    numbers = (np.int64(scale.ctypes.data) + 4 * column, np.int64(shift.ctypes.data) + 4 * column)
+                    tiles.add_decoded((width, x, w, stride, n_steps) + rows + numbers)
+                    column += width
 
 
 @parallel_kernel
@@ -145,30 +153,18 @@ def add_digits(
     n_chunks = out.shape[1] // CHUNK
     for task in numba.prange(n_threads):
         low, high = np.int64(task) * n_chunks // n_threads, (np.int64(task) + 1) * n_chunks // n_threads
-        _add_chunks(codes, tables, digits, scale, offset, out, first, low, high)
+        _add_chunks((codes, tables), (digits, scale, offset), out, first, low, high)
 
 
 @kernel
-def _quantize_row(values: np.ndarray, weights: np.ndarray, limit: float, digits: np.ndarray) -> tuple[np.floating, int]:
-    # Magnitudes order as their bit patterns do, and an integer maximum vectorises.
-    largest = np.int32(0)
-    for i in range(len(values)):
-        largest = max(largest, np.int32(np.float32(values[i] * weights[i]).view(np.int32) & 0x7FFFFFFF))
-    peak = max(np.int32(largest).view(np.float32), np.float32(1e-20))
-    inverse, total = np.float32(limit) / peak, 0
-    rest = np.empty(CHUNK, np.int32)
-    for start in range(0, len(values), CHUNK):
-        source, weight = values[start:], weights[start:]
-        for i in range(CHUNK):
-            rest[i] = np.int32(np.rint(source[i] * weight[i] * inverse))
-            total += rest[i]
-        for s in range(len(digits)):
-            target = digits[s, start:]
-            for i in range(CHUNK):
-                target[i] = rest[i]
-                rest[i] = np.int32(rest[i] + np.int32(128)) >> 8
-            tiles.order_by_pair((target.ctypes.data,))
-    return peak / np.float32(limit), total
+def _quantize_row(row: tuple, limit: np.float32, digits: np.ndarray, scale: np.ndarray, total: np.ndarray) -> None:
+    """Writes the first entries of `scale` and `total`."""
+    about = (row[0].ctypes.data, row[1].ctypes.data, digits.shape[1], scale.ctypes.data)
+    decoding.find_peak(about)
+    peak = max(scale[0], np.float32(1e-20))
+    scale[0] = limit / peak
+    decoding.write_digits(about + (len(digits), digits.ctypes.data, total.ctypes.data))
+    scale[0] = peak / limit
 
 
 @parallel_kernel
@@ -183,15 +179,16 @@ def quantize(
 ) -> None:
     """`digits` is [n_rows, n_slices, n_padded]."""
     for row in numba.prange(len(rows)):
-        scale[row], total[row] = _quantize_row(rows[row], weights[weight_of_row[row]], limit, digits[row])
+        about = (rows[row], weights[weight_of_row[row]])
+        _quantize_row(about, np.float32(limit), digits[row], scale[row:], total[row:])
 
 
 @kernel
 def expand(codes: np.ndarray, tables: np.ndarray, mask: np.ndarray, out: np.ndarray) -> None:
     """Reorders `mask` in place."""
     for start in range(0, len(mask), CHUNK):
-        tiles.order_by_pair((mask[start:].ctypes.data,))
+        decoding.order_by_pair((mask[start:].ctypes.data,))
     for j in range(len(codes)):
         x, table, target = codes[j].ctypes.data, tables[j].ctypes.data, out[j].ctypes.data
         for start in range(0, len(mask), CHUNK):
-            tiles.decode_chunk((x + start // 4, table, mask.ctypes.data + start, target + start))
+            decoding.decode_chunk((x + start // 4, table, mask.ctypes.data + start, target + start))

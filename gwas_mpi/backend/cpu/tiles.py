@@ -1,70 +1,50 @@
-"""Register tiles of the packed products, as Numba intrinsics generated for the instruction set in use.
+"""Register tiles of the packed products and of bit distances, as Numba intrinsics.
 
-All arguments are addresses, byte strides or counts. Within a chunk of 256 samples, digits are ordered by bit pair:
-position 64 p + i holds sample 4 i + p, which is how shifting and masking 64 packed bytes yields them.
+All arguments are addresses, byte strides or counts. A product's first argument is its `tile_width`.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from gwas_mpi.backend.cpu.isa import I8, I32, I64, ISA, broadcast, call, shuffle, splat
+from gwas_mpi.backend.cpu.emit import (
+    BYTES,
+    F32,
+    FLOATS,
+    LANES,
+    WIDTH,
+    WORDS,
+    at,
+    decode_pair,
+    generated,
+    load,
+    prefetch,
+    repeat_word,
+    store,
+)
+from gwas_mpi.backend.cpu.isa import I32, I64, ISA, broadcast, call, shuffle, splat
+from gwas_mpi.jit import kernel
 
 ROWS = ISA.rows
-WIDTH = ISA.width
-LANES = WIDTH // 4
 COLUMNS = 6
 """The widest tile, in rows of digits."""
-BYTES, WORDS = ir.VectorType(I8, WIDTH), ir.VectorType(I32, LANES)
+PAIR_ROWS, PAIR_COLUMNS = (4, 32) if WIDTH == 64 else (2, WIDTH // 2)
 
 
-def _generated(generate: Callable[..., None]) -> Any:
-    """An intrinsic that takes one tuple of integers, and whose body is generate(builder, *integers)."""
-
-    def typer(_: Any, arguments: Any) -> Any:
-        def lower(context: Any, b: ir.IRBuilder, _: Any, values: Any) -> Any:
-            cells = cgutils.unpack_tuple(b, values[0])
-            generate(b, *(context.cast(b, v, t, numba.int64) for v, t in zip(cells, arguments, strict=True)))
-            return context.get_dummy_value()
-
-        return numba.void(arguments), lower
-
-    return intrinsic(typer)
+@kernel
+def tile_width(remaining: int) -> int:
+    return COLUMNS if remaining >= COLUMNS else 4 if remaining >= 4 else min(remaining, 2)
 
 
-def _at(b: ir.IRBuilder, base: ir.Value, *offsets: int | tuple[ir.Value, ir.Value | int]) -> ir.Value:
-    """base plus constants and products."""
-    for offset in offsets:
-        if isinstance(offset, int):
-            base = b.add(base, I64(offset))
-        else:
-            base = b.add(base, b.mul(offset[0], I64(offset[1]) if isinstance(offset[1], int) else offset[1]))
-    return base
+def _of_each_width(generate: Callable[..., None]) -> Any:
+    def choose(b: ir.IRBuilder, width: ir.Value, *arguments: ir.Value) -> None:
+        for n_columns in (COLUMNS, 4, 2, 1):
+            with b.if_then(b.icmp_signed("==", width, I64(n_columns))):
+                generate(b, n_columns, *arguments)
 
-
-def _load(b: ir.IRBuilder, kind: ir.Type, address: ir.Value) -> ir.Value:
-    return b.load(b.inttoptr(address, kind.as_pointer()), align=1)
-
-
-def _store(b: ir.IRBuilder, value: ir.Value, address: ir.Value) -> None:
-    b.store(value, b.inttoptr(address, value.type.as_pointer()), align=1)
-
-
-def _prefetch(b: ir.IRBuilder, address: ir.Value) -> None:
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
-
-
-def _repeat_word(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    return b.bitcast(broadcast(b, _load(b, I32, address), LANES), BYTES)
-
-
-def _decode(b: ir.IRBuilder, packed: ir.Value, pair: int, tables: ir.Value, spread: bool = False) -> ir.Value:
-    shifted = b.bitcast(b.lshr(b.bitcast(packed, WORDS), splat(I32, LANES, 2 * pair)), BYTES)
-    return ISA.look_up(b, tables, b.and_(shifted, splat(I8, WIDTH, 3)), spread)
+    return generated(choose)
 
 
 def _multiply(
@@ -87,95 +67,108 @@ def _zeros(b: ir.IRBuilder, n_rows: int, n_columns: int) -> list[list[ir.Value]]
     return [[cgutils.alloca_once_value(b, splat(I32, LANES, 0)) for _ in range(n_columns)] for _ in range(n_rows)]
 
 
-def _dot_tile(n_rows: int, n_columns: int) -> Any:
+def _add_totals(b: ir.IRBuilder, vectors: list[ir.Value], out: ir.Value) -> None:
+    """Adds each vector's sum to its int64 at `out`. Halves of pairs are added until one lane is left for each."""
+    kind = ir.VectorType(I64, len(vectors))
+    for run in (LANES >> k for k in range(1, LANES.bit_length())):
+        step = min(2, len(vectors))
+        lanes = [i for i in range(step * vectors[0].type.count) if not i & run]
+        pairs = [(vectors[i], vectors[i + step - 1]) for i in range(0, len(vectors), step)]
+        vectors = [b.add(shuffle(b, *p, lanes), shuffle(b, *p, [i + run for i in lanes])) for p in pairs]
+    store(b, b.add(load(b, kind, out), b.sext(vectors[0], kind)), out)
+
+
+def _dot_packed(b: ir.IRBuilder, n_rows: int, n_columns: int, *arguments: ir.Value) -> None:
     """out[column, row] (int64) += the dot product of a variant and a row of digits, over `n_chunks` chunks."""
-
-    def generate(b: ir.IRBuilder, *arguments: ir.Value) -> None:
-        codes, stride, tables, digits, digit_stride, n_chunks, out, out_stride = arguments
-        sums = _zeros(b, n_rows, n_columns)
-        table = [_repeat_word(b, _at(b, tables, 4 * row)) for row in range(n_rows)]
-        parts = I64(64 // WIDTH)
-        with cgutils.for_range(b, b.mul(n_chunks, parts)) as loop:
-            x = [_at(b, codes, (loop.index, WIDTH), (stride, row)) for row in range(n_rows)]
-            w = _at(b, digits, (b.udiv(loop.index, parts), 256), (b.urem(loop.index, parts), WIDTH))
-            for address in x:
-                _prefetch(b, _at(b, address, (stride, n_rows)))
-            _multiply(
-                b,
-                sums,
-                lambda row, pair: _decode(b, _load(b, BYTES, x[row]), pair, table[row]),
-                lambda column, pair: _load(b, BYTES, _at(b, w, (digit_stride, column), 64 * pair)),
-            )
-        for row in range(n_rows):
-            for column in range(n_columns):
-                total = call(b, f"llvm.vector.reduce.add.v{LANES}i32", I32, b.load(sums[row][column]))
-                cell = _at(b, out, (out_stride, column), 8 * row)
-                _store(b, b.add(_load(b, I64, cell), b.sext(total, I64)), cell)
-
-    return _generated(generate)
+    codes, stride, tables, digits, digit_stride, n_chunks, out, out_stride = arguments
+    sums = _zeros(b, n_rows, n_columns)
+    table = [repeat_word(b, at(b, tables, 4 * row)) for row in range(n_rows)]
+    parts = I64(64 // WIDTH)
+    with cgutils.for_range(b, b.mul(n_chunks, parts)) as loop:
+        x = [at(b, codes, (loop.index, WIDTH), (stride, row)) for row in range(n_rows)]
+        w = at(b, digits, (b.udiv(loop.index, parts), 256), (b.urem(loop.index, parts), WIDTH))
+        for address in x:
+            prefetch(b, at(b, address, (stride, n_rows)))
+        _multiply(
+            b,
+            sums,
+            lambda row, pair: decode_pair(b, load(b, BYTES, x[row]), pair, table[row]),
+            lambda column, pair: load(b, BYTES, at(b, w, (digit_stride, column), 64 * pair)),
+        )
+    for column in range(n_columns):
+        _add_totals(b, [b.load(cells[column]) for cells in sums], at(b, out, (out_stride, column)))
 
 
-def _add_tile(n_columns: int) -> Any:
-    """sums[column, ROWS * LANES] (int32, 256 a column) += digits @ interleaved, over 16 * n_steps variants."""
-
-    def generate(b: ir.IRBuilder, *arguments: ir.Value) -> None:
-        interleaved, digits, digit_stride, n_steps, out = arguments
-        sums = _zeros(b, ROWS, n_columns)
-        with cgutils.for_range(b, n_steps) as loop:
-            x, w = _at(b, interleaved, (loop.index, 16 * WIDTH)), _at(b, digits, (loop.index, 16))
-            _multiply(
-                b,
-                sums,
-                lambda row, step: _load(b, BYTES, _at(b, x, (4 * step + row) * WIDTH)),
-                lambda column, step: _repeat_word(b, _at(b, w, (digit_stride, column), 4 * step)),
-            )
-        for row in range(ROWS):
-            for column in range(n_columns):
-                cell = _at(b, out, 1024 * column + WIDTH * row)
-                _store(b, b.add(_load(b, WORDS, cell), b.load(sums[row][column])), cell)
-
-    return _generated(generate)
+dot_packed = _of_each_width(lambda b, *arguments: _dot_packed(b, ROWS, *arguments))
+dot_packed_cell = generated(lambda b, *arguments: _dot_packed(b, 1, 1, *arguments))
 
 
-def _word_tile(n_columns: int) -> Any:
+def _multiply_decoded(b: ir.IRBuilder, n_columns: int, *arguments: ir.Value) -> list[list[ir.Value]]:
+    """ROWS vectors of sums for each column, over 16 * n_steps digits. `decoded` has four vectors for every four."""
+    decoded, digits, digit_stride, n_steps = arguments
+    sums = _zeros(b, ROWS, n_columns)
+    with cgutils.for_range(b, n_steps) as loop:
+        x, w = at(b, decoded, (loop.index, 16 * WIDTH)), at(b, digits, (loop.index, 16))
+        _multiply(
+            b,
+            sums,
+            lambda row, step: load(b, BYTES, at(b, x, (4 * step + row) * WIDTH)),
+            lambda column, step: repeat_word(b, at(b, w, (digit_stride, column), 4 * step)),
+        )
+    return [[b.load(cells[column]) for cells in sums] for column in range(n_columns)]
+
+
+@_of_each_width
+def dot_decoded(b: ir.IRBuilder, n_columns: int, *arguments: ir.Value) -> None:
+    """out[column, ROWS * LANES] (int32) += one chunk of digits @ the variants that `decoding.by_variant` left."""
+    decoded, digits, digit_stride, out, out_stride, ahead = arguments
+    for column in range(n_columns):
+        prefetch(b, at(b, digits, (digit_stride, column), (ahead, 1)))
+    for column, vectors in enumerate(_multiply_decoded(b, n_columns, decoded, digits, digit_stride, I64(16))):
+        for row, total in enumerate(vectors):
+            cell = at(b, out, (out_stride, column), WIDTH * row)
+            store(b, b.add(load(b, WORDS, cell), total), cell)
+
+
+@_of_each_width
+def add_decoded(b: ir.IRBuilder, n_columns: int, *arguments: ir.Value) -> None:
+    """ROWS * LANES floats gain a column's factor times its digits @ what `decoding.by_sample` left, plus its shift.
+
+    `targets` lists the address of each column's row of floats, to which `place` is added.
+    """
+    *product, targets, place, factors, shifts = arguments
+    out = [b.add(load(b, I64, at(b, targets, 8 * column)), place) for column in range(n_columns)]
+    for address in out:
+        for line in range(0, ROWS * WIDTH, 64):
+            prefetch(b, at(b, address, line))
+    for column, vectors in enumerate(_multiply_decoded(b, n_columns, *product)):
+        factor, shift = (broadcast(b, load(b, F32, at(b, row, 4 * column)), LANES) for row in (factors, shifts))
+        for row, total in enumerate(vectors):
+            change = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, b.sitofp(total, FLOATS), factor, shift)
+            cell = at(b, out[column], WIDTH * row)
+            store(b, b.fadd(load(b, FLOATS, cell), change), cell)
+
+
+@_of_each_width
+def dot_words(b: ir.IRBuilder, n_columns: int, *arguments: ir.Value) -> None:
     """out[column, row] (int64) += the dot product of a row of levels and one of words, over `n_steps` vectors."""
-
-    def generate(b: ir.IRBuilder, *arguments: ir.Value) -> None:
-        levels, stride, words, word_stride, n_steps, out, out_stride = arguments
-        sums = _zeros(b, ROWS, n_columns)
-        with cgutils.for_range(b, n_steps) as loop:
-            rows = [_at(b, levels, (loop.index, WIDTH), (stride, row)) for row in range(ROWS)]
-            x = [_load(b, WORDS, address) for address in rows]
-            for address in rows:
-                _prefetch(b, _at(b, address, (stride, ROWS)))
-            for column in range(n_columns):
-                w = _load(b, WORDS, _at(b, words, (loop.index, WIDTH), (word_stride, column)))
-                for row, cells in enumerate(sums):
-                    b.store(ISA.dot_words(b, b.load(cells[column]), x[row], w), cells[column])
+    levels, stride, words, word_stride, n_steps, out, out_stride = arguments
+    sums = _zeros(b, ROWS, n_columns)
+    with cgutils.for_range(b, n_steps) as loop:
+        rows = [at(b, levels, (loop.index, WIDTH), (stride, row)) for row in range(ROWS)]
+        x = [load(b, WORDS, address) for address in rows]
+        for address in rows:
+            prefetch(b, at(b, address, (stride, ROWS)))
         for column in range(n_columns):
-            # Halves of pairs of vectors are added until one lane is left for each row.
-            vectors = [b.sext(b.load(cells[column]), ir.VectorType(I64, LANES)) for cells in sums]
-            for run in (LANES >> k for k in range(1, LANES.bit_length())):
-                step = min(2, len(vectors))
-                lanes = [i for i in range(step * vectors[0].type.count) if not i & run]
-                pairs = [(vectors[i], vectors[i + step - 1]) for i in range(0, len(vectors), step)]
-                vectors = [b.add(shuffle(b, *p, lanes), shuffle(b, *p, [i + run for i in lanes])) for p in pairs]
-            cell = _at(b, out, (out_stride, column))
-            _store(b, b.add(_load(b, vectors[0].type, cell), vectors[0]), cell)
-
-    return _generated(generate)
+            w = load(b, WORDS, at(b, words, (loop.index, WIDTH), (word_stride, column)))
+            for row, cells in enumerate(sums):
+                b.store(ISA.dot_words(b, b.load(cells[column]), x[row], w), cells[column])
+    for column in range(n_columns):
+        vectors = [b.sext(b.load(cells[column]), ir.VectorType(I64, LANES)) for cells in sums]
+        _add_totals(b, vectors, at(b, out, (out_stride, column)))
 
 
-words_1, words_2, words_4, words_6 = (_word_tile(n) for n in (1, 2, 4, COLUMNS))
-dot_4x1, dot_4x2, dot_4x4, dot_4x6 = (_dot_tile(ROWS, n) for n in (1, 2, 4, COLUMNS))
-dot_1x1 = _dot_tile(1, 1)
-add_1, add_2, add_4, add_6 = (_add_tile(n) for n in (1, 2, 4, COLUMNS))
-
-
-PAIR_ROWS, PAIR_COLUMNS = (4, 32) if WIDTH == 64 else (2, WIDTH // 2)
-
-
-@_generated
+@generated
 def distances(b: ir.IRBuilder, *arguments: ir.Value) -> None:
     """out[row, column] (int64): in how many bits two samples differ, and after them the least of those.
 
@@ -186,62 +179,13 @@ def distances(b: ir.IRBuilder, *arguments: ir.Value) -> None:
     kind = ir.VectorType(I64, lanes)
     sums = [cgutils.alloca_once_value(b, splat(I64, lanes, 0)) for _ in range(PAIR_ROWS * n_vectors)]
     with cgutils.for_range(b, n_words) as loop:
-        columns = [_load(b, kind, _at(b, others, (loop.index, 8 * PAIR_COLUMNS), WIDTH * v)) for v in range(n_vectors)]
+        columns = [load(b, kind, at(b, others, (loop.index, 8 * PAIR_COLUMNS), WIDTH * v)) for v in range(n_vectors)]
         for row in range(PAIR_ROWS):
-            word = broadcast(b, _load(b, I64, _at(b, own, (n_words, 8 * row), (loop.index, 8))), lanes)
+            word = broadcast(b, load(b, I64, at(b, own, (n_words, 8 * row), (loop.index, 8))), lanes)
             for column, cell in zip(columns, sums[row * n_vectors :], strict=False):
                 b.store(b.add(b.load(cell), call(b, f"llvm.ctpop.v{lanes}i64", kind, b.xor(word, column))), cell)
     least = b.load(sums[0])
     for i, cell in enumerate(sums):
-        _store(b, b.load(cell), _at(b, out, WIDTH * i))
+        store(b, b.load(cell), at(b, out, WIDTH * i))
         least = call(b, f"llvm.smin.v{lanes}i64", kind, least, b.load(cell))
-    _store(b, call(b, f"llvm.vector.reduce.smin.v{lanes}i64", I64, least), _at(b, out, WIDTH * len(sums)))
-
-
-@_generated
-def interleave(b: ir.IRBuilder, *arguments: ir.Value) -> None:
-    """Decodes one chunk of four variants so that each 32-bit lane holds one sample's four table entries.
-
-    Each run of WIDTH samples goes to `out` + run * out_stride as four vectors, one a bit pair.
-    """
-    *rows, tables, out, out_stride = arguments
-    table = _load(b, ir.VectorType(I8, 16), tables)
-    table = shuffle(b, table, table, [i % 16 for i in range(WIDTH)])
-    for row in rows:
-        _prefetch(b, _at(b, row, 64))
-    for run in range(256 // WIDTH):
-        merged = splat(I32, LANES, 0)
-        for position, row in enumerate(rows):
-            packed = b.zext(_load(b, ir.VectorType(I8, LANES), _at(b, row, run * LANES)), WORDS)
-            merged = b.or_(merged, b.shl(packed, splat(I32, LANES, 8 * position)))
-        for pair in range(4):
-            _store(b, _decode(b, merged, pair, table, spread=True), _at(b, out, (out_stride, run), pair * WIDTH))
-
-
-@_generated
-def restore_order(b: ir.IRBuilder, sums: ir.Value) -> None:
-    """Puts 256 sums, ordered as `interleave` orders samples, in sample order."""
-    for run in range(256 // WIDTH):
-        address = _at(b, sums, 4 * WIDTH * run)
-        values = _load(b, ir.VectorType(I32, WIDTH), address)
-        _store(b, shuffle(b, values, values, [i % 4 * LANES + i // 4 for i in range(WIDTH)]), address)
-
-
-@_generated
-def order_by_pair(b: ir.IRBuilder, digits: ir.Value) -> None:
-    """Puts one chunk of bytes, in sample order, in the order of digits."""
-    words = [_load(b, ir.VectorType(I32, 16), _at(b, digits, 64 * part)) for part in range(4)]
-    for part, word in enumerate(words):
-        for pair in range(4):
-            picked = b.trunc(b.lshr(word, splat(I32, 16, 8 * pair)), ir.VectorType(I8, 16))
-            _store(b, picked, _at(b, digits, 64 * pair + 16 * part))
-
-
-@_generated
-def decode_chunk(b: ir.IRBuilder, codes: ir.Value, table: ir.Value, mask: ir.Value, out: ir.Value) -> None:
-    """Writes one chunk of a variant as digits, times `mask`, which is in the order of digits."""
-    for part in range(0, 64, WIDTH):
-        for pair in range(4):
-            values = _decode(b, _load(b, BYTES, _at(b, codes, part)), pair, _repeat_word(b, table))
-            weights = _load(b, BYTES, _at(b, mask, 64 * pair + part))
-            _store(b, b.mul(values, weights), _at(b, out, 64 * pair + part))
+    store(b, call(b, f"llvm.vector.reduce.smin.v{lanes}i64", I64, least), at(b, out, WIDTH * len(sums)))

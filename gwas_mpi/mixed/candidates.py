@@ -1,0 +1,92 @@
+"""The screen for relatives: pairs of samples that differ in few bits, without comparing all pairs where that is slow.
+
+Relatives share rare alleles. A hash gives each sample the first rare allele that it carries, in a random order, so two
+samples agree with the probability J that an allele of either is carried by both. With relationship r and a share f of
+carriers, J = s / (2 - s) for s = r + (1 - r) f: at f = 3%, ten times more for half siblings than for strangers. A
+*round* compares only the samples that agree in several hashes, and there are enough rounds to bring relatives together.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from gwas_mpi.backend.base import Backend
+from gwas_mpi.backend.cpu.pairs import bucket_keys, close_in_buckets
+from gwas_mpi.backend.layout import aligned_empty
+from gwas_mpi.parallel import Ranks
+from gwas_mpi.parallel.threads import in_threads
+from gwas_mpi.progress import Progress
+
+PER_SAMPLE = 100
+"""The candidates that a screen should let through for a sample, at most."""
+_STRIPE = 2048
+_MEETINGS = 8
+"""How often second-degree relatives are expected to share a bucket."""
+_SORTING_COST = 70
+"""Of bringing a sample to its bucket, in comparisons."""
+_ROUNDS_AT_ONCE = 8
+
+
+def among_all(backend: Backend, ranks: Ranks, bits: np.ndarray, limit: int, progress: Progress) -> Iterator[np.ndarray]:
+    """This rank's share of the pairs whose `bits` [n_words, n_samples] differ in under `limit`, a run at a time."""
+    n_samples, bits = bits.shape[1], backend.to_device(bits)
+    stripes = [(start, min(start + _STRIPE, n_samples)) for start in range(0, n_samples, _STRIPE)]
+    stripes = stripes[ranks.rank :: ranks.size][::-1]
+    while stripes:
+        start, stop = stripes.pop()
+        close = backend.close_pairs(bits, start, stop, limit, max(n_samples, 4 * PER_SAMPLE * _STRIPE))
+        if close is None:
+            stripes += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
+        else:
+            yield backend.to_host(close)
+            progress.update(1 - (1 - stop / n_samples) ** 2, 1)
+
+
+@dataclass(frozen=True)
+class Rounds:
+    carried: np.ndarray  # uint64 [n_words, n_samples]: who carries each rare allele
+    hashes: np.ndarray  # [n_rounds, n_hashes, 3], as `bucket_keys` takes them
+    cost: float
+    """As a share of that of comparing all pairs."""
+
+    @staticmethod
+    def cheapest(carried: np.ndarray, carriers: float, rng: np.random.Generator) -> "Rounds":
+        """`carriers` is the usual share of samples that carry one of the alleles."""
+        shared, (n_words, n_samples), plans = 0.25 + 0.75 * carriers, carried.shape, []
+        agreement = shared / (2 - shared) * (1 - (1 - carriers) ** 128)
+        for n_hashes in (2, 3, 4):
+            n_rounds = int(min(_MEETINGS / max(agreement, 1e-3) ** n_hashes, n_samples))
+            hashes = rng.integers([n_words, n_words, 64], size=(max(n_rounds, 4), n_hashes, 3))
+            sizes = [
+                np.unique(k[k >= 0], return_counts=True)[1] for k in map(partial(bucket_keys, carried), hashes[:4])
+            ]
+            one_round = np.mean([size @ size / 2 for size in sizes]) + _SORTING_COST * n_samples
+            plans.append(Rounds(carried, hashes, len(hashes) * one_round / (n_samples**2 / 2)))
+        return min(plans, key=lambda plan: plan.cost)
+
+    def pairs(self, ranks: Ranks, bits: np.ndarray, limit: int, progress: Progress) -> Iterator[np.ndarray]:
+        """Those of `among_all` that some round brings together. A pair may come in several runs."""
+        rows, mine = aligned_empty(bits.T.shape, np.uint64), self.hashes[ranks.rank :: ranks.size]
+        rows[:] = bits.T
+
+        def one_round(hashes: np.ndarray, capacity: int = len(rows)) -> np.ndarray:
+            out = np.empty((capacity, 2), np.int32)
+            found = close_in_buckets(rows, bucket_keys(self.carried, hashes), len(hashes), limit, out)
+            return np.sort(out[:found], axis=1) if found <= capacity else one_round(hashes, found)
+
+        def some_rounds(start: int) -> np.ndarray:
+            return distinct_pairs(np.concatenate([*map(one_round, mine[start : start + _ROUNDS_AT_ONCE])]))
+
+        jobs = [partial(some_rounds, start) for start in range(0, len(mine), _ROUNDS_AT_ONCE)]
+        for done, pairs in enumerate(in_threads(jobs, len(jobs), lambda: None), 1):
+            yield pairs
+            progress.update(done, len(jobs))
+
+
+def distinct_pairs(pairs: np.ndarray) -> np.ndarray:
+    """Of int32 `pairs` [n, 2], in order."""
+    keys = np.sort(pairs[:, 0].astype(np.int64) << 32 | pairs[:, 1])
+    keys = keys[np.diff(keys, prepend=-1) != 0]
+    return np.column_stack([keys >> 32, keys]).astype(np.int32)
