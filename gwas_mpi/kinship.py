@@ -32,5 +32,5 @@ class Kinship:
 
     def variance_ratio(self, residual: np.ndarray, observed: np.ndarray) -> float:
         """r'Kr / r'r: by how much relatives scale the variance of x'r, for a variant x unlinked to the trait."""
-        form = residual @ (self.diagonal * residual + self.between(residual))
-        return float(form / (residual @ residual) / np.average(self.diagonal, weights=observed))
+        form = (self.diagonal * residual) @ residual + 2 * self.values @ residual[self.pairs].prod(axis=1)
+        return float(form / (residual @ residual) * np.count_nonzero(observed) / (self.diagonal @ observed))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gwas_mpi.backend.layout import Array
+from gwas_mpi.covariates import cached_runs
 
 _MAX_STEPS = 50
 
@@ -24,16 +25,26 @@ def fit_logistic(outcome: np.ndarray, offset: np.ndarray, basis: np.ndarray, obs
     Samples that the covariates separate end with a probability of practically 0 or 1, and so with no weight.
     """
     outcome, predictor = np.where(observed, outcome, 0), offset.astype(np.float64)
-    loss = log_loss(outcome, predictor) @ observed
+    loss, gradient, hessian = _expansion(outcome, predictor, basis, observed)
     for _ in range(_MAX_STEPS):
-        p = expit(predictor)
-        scaled = basis * np.sqrt(p * (1 - p) * observed)
-        hessian, gradient = scaled @ scaled.T, basis @ ((outcome - p) * observed)
         direction = np.linalg.solve(hessian + 1e-13 * np.trace(hessian) * np.eye(len(basis)), gradient)
         step = direction @ basis
-        if direction @ gradient < 1e-5:
+        # So short a step leaves an error of at most half its square.
+        if direction @ gradient < 1e-5 or max(step.max(), -step.min()) < 3e-3:
             return predictor + step
-        while (lower := log_loss(outcome, predictor + step) @ observed) > loss + 1e-9:
+        while (tried := _expansion(outcome, predictor + step, basis, observed))[0] > loss * (1 + 1e-12) + 1e-9:
             step /= 2
-        predictor, loss = predictor + step, lower
+        predictor, (loss, gradient, hessian) = predictor + step, tried
     return predictor
+
+
+def _expansion(outcome: np.ndarray, predictor: np.ndarray, basis: np.ndarray, observed: np.ndarray) -> tuple:
+    """The loss, minus its gradient, and its Hessian."""
+    loss, gradient, hessian = 0.0, np.zeros(len(basis)), np.zeros((len(basis), len(basis)))
+    for run in cached_runs(basis[:4]):
+        p, y, kept = expit(predictor[run]), outcome[run], observed[run].astype(float)
+        scaled = basis[:, run] * np.sqrt(p * (1 - p) * kept)
+        loss += log_loss(y, predictor[run]) @ kept
+        gradient += basis[:, run] @ ((y - p) * kept)
+        hessian += scaled @ scaled.T
+    return loss, gradient, hessian

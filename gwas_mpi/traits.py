@@ -18,7 +18,9 @@ class Trait:
 
     def less(self, prediction: np.ndarray) -> np.ndarray:
         """The centred values less `prediction`, and 0 where they are missing."""
-        return np.nan_to_num(self.values - np.nanmean(self.values) - prediction)
+        left = np.nan_to_num(self.values - np.nanmean(self.values)) - prediction
+        left *= self.observed
+        return left
 
     def normal_scores(self) -> "Trait":
         """The rank-based inverse normal transform, with Blom's offset; ties share their mean rank."""

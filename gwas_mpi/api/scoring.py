@@ -119,5 +119,5 @@ def _weighted_dosages(session: Session, files: GenotypeFiles, index: np.ndarray,
         return effects[:, run].astype(np.float32) @ levels
 
     jobs = [partial(part, slice(start, min(start + size, mine.stop))) for start in mine[::size]]
-    total = sum(in_threads(jobs, len(jobs), lambda: None), np.zeros((len(effects), n_samples)))
+    total = sum(in_threads(jobs, len(jobs)), np.zeros((len(effects), n_samples)))
     return session.ranks.sum(total / LEVEL)

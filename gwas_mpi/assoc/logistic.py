@@ -12,11 +12,12 @@ import numpy as np
 from gwas_mpi.assoc.base import Associations, NullModel, Reading
 from gwas_mpi.assoc.batch import WeightedAdjustment, batch_of
 from gwas_mpi.assoc.columns import Columns, SampleSets
-from gwas_mpi.assoc.tails import correct_tails
+from gwas_mpi.assoc.tails import NullSamples, correct_tails
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.logistic import expit, fit_logistic
+from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.traits import Trait
 
 COLUMNS = ("n_cases", "n_controls", "test")
@@ -46,16 +47,18 @@ class LogisticTest:
         self._plain_bases = {s: orthonormal_basis(self._covariates, self.sets.masks[s]) for s in set(self._set_of)}
 
     def set_nulls(self, nulls: Sequence[NullModel]) -> None:
-        self._ratios, self._bases = [null.variance_ratio for null in nulls], []
-        self._probabilities = np.zeros((len(nulls), self._covariates.shape[1]))
-        for trait, null, s, p in zip(self._traits, nulls, self._set_of, self._probabilities, strict=True):
-            basis = self._plain_bases[s]
-            p[:] = expit(fit_logistic(trait.values, null.prediction, basis, trait.observed)) * trait.observed
-            self._bases.append(orthonormal_basis(basis, p * (1 - p)))
-        weights = self._probabilities * (1 - self._probabilities)
-        self._adjust = WeightedAdjustment(self._backend, self._bases, weights, self._set_of, self.sets.reading.dosages)
-        residuals = np.nan_to_num([trait.values for trait in self._traits] - self._probabilities)
-        self._residuals = Columns(self._backend, residuals, self._set_of, 3, self.sets.reading.dosages)
+        def fit(t: int) -> tuple[np.ndarray, np.ndarray, NullSamples]:
+            trait, plain = self._traits[t], self._plain_bases[self._set_of[t]]
+            p = expit(fit_logistic(trait.values, nulls[t].prediction, plain, trait.observed)) * trait.observed
+            weights = p * (1 - p)
+            return np.nan_to_num(trait.values - p), weights, NullSamples.of(p, orthonormal_basis(plain, weights))
+
+        residuals, weights, self._nulls = zip(*map_on_host(fit, range(len(nulls))), strict=True)
+        self._ratios, bases = [null.variance_ratio for null in nulls], [null.basis for null in self._nulls]
+        self._adjust = WeightedAdjustment(
+            self._backend, bases, np.array(weights, np.float32), self._set_of, self.sets.reading.dosages
+        )
+        self._residuals = Columns(self._backend, np.array(residuals), self._set_of, 3, self.sets.reading.dosages)
 
     def run(self, genotypes: np.ndarray | Dosages) -> list[Associations]:
         batch = batch_of(self._backend, genotypes, self.sets)
@@ -75,9 +78,7 @@ class LogisticTest:
             doubtful = (rarest < _RARE) | (variance < _LITTLE_INFORMATION) | (z > _FAR_Z)
             if len(index := np.flatnonzero(doubtful & (z > _NOMINAL_Z))):
                 about = (*batch.on_host(index, s), loadings[t][:, index], scores[t, index] / spread, variance[index])
-                estimate, z, test[index] = correct_tails(
-                    *about, self._bases[t], self._probabilities[t], self._correction
-                )
+                estimate, z, test[index] = correct_tails(*about, self._nulls[t], self._correction)
                 beta[index], error[index] = spread * estimate, spread * np.abs(estimate) / z
             more = dict(zip(COLUMNS, (n_cases, n - n_cases, test), strict=True))
             found.append(batch.results(s, beta, error, more=more))

@@ -6,26 +6,37 @@ With x the adjusted variant and p the null probabilities, the score U = x'(y - p
 
 and t U - K(t) is the log-likelihood ratio of an effect t, with the null model as an offset. Firth's estimate maximises
 that plus ln K''(t) / 2; the saddlepoint solves K'(t) = U. At a rare variant only the carriers are summed: x is so small
-in everyone else that their part is Gaussian.
+in everyone else that their part is Gaussian. At a common one t x is usually so small that K is its Taylor series, whose
+cumulants take one pass over the samples.
 """
 
 import math
+from typing import NamedTuple
 
 import numba
 import numpy as np
 
-from gwas_mpi.backend.layout import LEVEL
+from gwas_mpi.backend.cpu.carriers import cumulant_terms
 from gwas_mpi.jit import fast_kernel, kernel, parallel_kernel
 
-_SPARSE = 0.05
-"""The largest share of carriers that are summed alone."""
-_FAINT = 0.02
-"""A dosage up to this makes no carrier."""
 _FEW_EXPECTED = 5
 """With x'Wx below this, about the cases expected among carriers, Firth's test rejects up to twice too often. There the
 saddlepoint's p-value is taken if it is the larger."""
 _LONGEST = 40.0
 """The largest effect, or saddlepoint, that is looked for."""
+
+
+class NullSamples(NamedTuple):
+    """A trait's null model, in float32."""
+
+    probabilities: np.ndarray
+    basis: np.ndarray  # [n_covariates, n_samples], orthonormal under p (1 - p)
+    by_sample: np.ndarray  # [n_samples, n_covariates + 1]: the same two, together for each carrier
+
+    @staticmethod
+    def of(probabilities: np.ndarray, basis: np.ndarray) -> "NullSamples":
+        rows = np.vstack([basis, probabilities], dtype=np.float32)
+        return NullSamples(rows[-1], rows[:-1], np.ascontiguousarray(rows.T))
 
 
 def correct_tails(
@@ -34,27 +45,19 @@ def correct_tails(
     loadings: np.ndarray,
     scores: np.ndarray,
     variances: np.ndarray,
-    basis: np.ndarray,
-    probabilities: np.ndarray,
+    null: NullSamples,
     correction: str,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Firth's estimate for each variant, the |z| that has its corrected p-value, and the name of that test.
 
-    `codes` and `dosages` are from `Batch.on_host`, and `loadings` [n_covariates, n] are on `basis`.
+    `codes` and `dosages` are from `Batch.on_host`, and `loadings` [n_covariates, n] are on the basis of `null`.
     """
     from scipy.special import log_ndtr, ndtri_exp
 
     out, needs_tails = np.full((len(codes), 4), np.inf), (correction == "spa") | (variances < _FEW_EXPECTED)
+    by_variant = np.ascontiguousarray(loadings.T, np.float32)
     _solve_all(
-        codes.view(np.uint8),
-        dosages,
-        np.ascontiguousarray(loadings.T),
-        scores,
-        variances,
-        basis,
-        probabilities,
-        needs_tails,
-        out,
+        codes.view(np.uint64), dosages.astype(np.float32), by_variant, scores, variances, *null, needs_tails, out
     )
     estimate, statistic, near_tail, far_tail = out.T
     firth = np.sqrt(np.maximum(statistic, 1e-12))
@@ -74,10 +77,19 @@ def _exp(x: float) -> float:
     return y
 
 
+@kernel
+def _series(terms: np.ndarray, t: float, skipped: int) -> float:
+    """The sum of terms[k] t^k skipped! / (k + skipped)!"""
+    total = 0.0
+    for k in range(len(terms) - 1, -1, -1):
+        total = terms[k] + total * t / (k + skipped + 1)
+    return total
+
+
 @fast_kernel
-def _derivatives(x: np.ndarray, p: np.ndarray, rest: float, t: float) -> tuple[float, float, float]:
-    """K', K'' and K'''. `rest` is the variance of the samples that are left out of `x`."""
-    first, second, third = rest * t, rest, 0.0
+def _derivatives(x: np.ndarray, p: np.ndarray, rest: np.ndarray, t: float) -> tuple[float, float, float]:
+    """K', K'' and K'''. `rest` has the cumulants, from the second on, of the samples that are left out of `x`."""
+    first, second, third = t * _series(rest, t, 1), _series(rest, t, 0), _series(rest[1:], t, 0)
     for i in range(len(x)):
         odds = p[i] * _exp(t * x[i])
         inverse = 1 / (1 - p[i] + odds)
@@ -88,8 +100,8 @@ def _derivatives(x: np.ndarray, p: np.ndarray, rest: float, t: float) -> tuple[f
 
 
 @fast_kernel
-def _cumulant(x: np.ndarray, p: np.ndarray, rest: float, t: float) -> float:
-    factors, total = np.ones(-(-len(x) // 16) * 16), rest * t * t / 2
+def _cumulant(x: np.ndarray, p: np.ndarray, rest: np.ndarray, t: float) -> float:
+    factors, total = np.ones(-(-len(x) // 16) * 16), t * t / 2 * _series(rest, t, 2)
     for i in range(len(x)):
         factors[i] = 1 - p[i] + p[i] * _exp(t * x[i])
         total += p[i] * -t * x[i] + max(t * x[i] - 40, 0.0) * (p[i] > 0)
@@ -102,7 +114,9 @@ def _cumulant(x: np.ndarray, p: np.ndarray, rest: float, t: float) -> float:
 
 
 @kernel
-def _solve(x: np.ndarray, p: np.ndarray, rest: float, score: float, t: float, penalty: float) -> tuple[float, float]:
+def _solve(
+    x: np.ndarray, p: np.ndarray, rest: np.ndarray, score: float, t: float, penalty: float
+) -> tuple[float, float]:
     """The root of score - K' + penalty K''' / K'' by bracketed Newton steps from `t`, and K'' there."""
     low, high = -_LONGEST, _LONGEST
     for _ in range(100):
@@ -117,7 +131,7 @@ def _solve(x: np.ndarray, p: np.ndarray, rest: float, score: float, t: float, pe
 
 
 @kernel
-def _tail(x: np.ndarray, p: np.ndarray, rest: float, score: float, start: float) -> float:
+def _tail(x: np.ndarray, p: np.ndarray, rest: np.ndarray, score: float, start: float) -> float:
     """The normal deviate of the tail beyond `score` (Barndorff-Nielsen); infinite if the score is out of reach."""
     t, second = _solve(x, p, rest, score, start, 0.0)
     if abs(t) > _LONGEST - 0.01:
@@ -127,80 +141,29 @@ def _tail(x: np.ndarray, p: np.ndarray, rest: float, score: float, start: float)
 
 
 @kernel
-def _carriers_of_codes(row: np.ndarray, dosages: np.ndarray, most: int, carriers: np.ndarray, x: np.ndarray) -> int:
-    """Lists the carriers with their `x`, if they are at `most` so many. Otherwise gives -1, and everyone's `x`."""
-    count, plain = 0, 0 if dosages[0] == 0 else 255
-    for byte in range((len(x) + 3) // 4):
-        if row[byte] != plain and count <= most:
-            for i in range(4 * byte, min(4 * byte + 4, len(x))):
-                carriers[count] = i
-                count += (row[byte] ^ plain) >> 2 * (i % 4) & 3 != 0
-    for k in range(count if count <= most else len(x)):
-        i = carriers[k] if count <= most else k
-        x[k] = dosages[row[i >> 2] >> 2 * (i & 3) & 3]
-    return count if count <= most else -1
-
-
-@kernel
-def _carriers_of_levels(row: np.ndarray, dosages: np.ndarray, most: int, carriers: np.ndarray, x: np.ndarray) -> int:
-    count, slope = 0, (dosages[2] - dosages[0]) / (2 * LEVEL)
-    for i in range(len(x)):
-        x[i] = dosages[1] if row[i] < 0 else dosages[0] + slope * row[i]
-    for i in range(len(x)):
-        carriers[count] = i
-        count += x[i] > _FAINT
-        if count > most:
-            return -1
-    for k in range(count):
-        x[k] = x[carriers[k]]
-    return count
-
-
-@kernel
-def _adjusted(row: np.ndarray, dosages: np.ndarray, loadings: np.ndarray, basis: np.ndarray, p: np.ndarray) -> tuple:
-    """The adjusted variant and the probabilities, at the carriers if they are few and else at every sample."""
-    carriers, x, most = np.empty(len(p) + 4, np.int64), np.empty(len(p)), int(_SPARSE * len(p))
-    if len(dosages) == 4:
-        count = _carriers_of_codes(row, dosages, most, carriers, x)
-    else:
-        count = _carriers_of_levels(row.view(np.int16), dosages, most, carriers, x)
-    if count >= 0:
-        own = np.empty(count)
-        for k, i in enumerate(carriers[:count]):
-            own[k] = p[i]
-            for c in range(len(loadings)):
-                x[k] -= loadings[c] * basis[c, i]
-        return x[:count], own
-    for c in range(len(loadings)):
-        loading, covariate = loadings[c], basis[c]
-        for i in range(len(p)):
-            x[i] -= loading * covariate[i]
-    return x, p
-
-
-@kernel
-def _solve_one(x: np.ndarray, p: np.ndarray, score: float, variance: float, needs_tails: bool, out: np.ndarray) -> None:
-    summed = _derivatives(x, p, 0.0, 0.0)[1]
-    rest = max(variance - summed, 0.0)
+def _solve_one(terms: tuple, score: float, variance: float, needs_tails: bool, out: np.ndarray) -> None:
+    x, p, rest = terms
     estimate, second = _solve(x, p, rest, score, min(max(score / variance, -2.0), 2.0), 0.5)
-    out[0] = estimate
-    out[1] = 2 * (estimate * score - _cumulant(x, p, rest, estimate)) + math.log(second / (summed + rest))
+    gain = estimate * score - _cumulant(x, p, rest, estimate)
+    out[0], out[1] = estimate, 2 * gain + math.log(second / _derivatives(x, p, rest, 0.0)[1])
     if needs_tails:
         out[2], out[3] = _tail(x, p, rest, score, estimate), _tail(x, p, rest, -score, -estimate)
 
 
 @parallel_kernel
 def _solve_all(
-    codes: np.ndarray,
+    words: np.ndarray,
     dosages: np.ndarray,
     loadings: np.ndarray,
     scores: np.ndarray,
     variances: np.ndarray,
-    basis: np.ndarray,
     probabilities: np.ndarray,
+    basis: np.ndarray,
+    by_sample: np.ndarray,
     needs_tails: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    for j in numba.prange(len(codes)):
-        x, p = _adjusted(codes[j], dosages[j], loadings[j], basis, probabilities)
-        _solve_one(x, p, scores[j], variances[j], needs_tails[j], out[j])
+    for j in numba.prange(len(words)):
+        null = (probabilities, basis, by_sample)
+        terms = cumulant_terms((words[j], dosages[j], loadings[j]), null, scores[j], variances[j])
+        _solve_one(terms, scores[j], variances[j], needs_tails[j], out[j])

@@ -59,8 +59,8 @@ class Screened(NamedTuple):
 class DescentKernels:
     """Part of a `Backend`."""
 
-    screen_cells: int
-    """Residuals times variants that are worth screening at a time."""
+    cells_at_a_time: int
+    """Entries of a matrix that are worth making and using in one piece."""
     workspace_bytes: int
     """Of the Hessians and packed rows of the models that are worth solving side by side."""
 

@@ -41,6 +41,8 @@ class Samples:
 
     def find_in(self, other: "Samples") -> np.ndarray:
         """Each sample's position in `other`, or -1. Matches on IID where that is unique, else on FID and IID."""
+        if self.iid == other.iid and len(set(self.iid)) == len(self):
+            return np.arange(len(self))
         ours: Sequence[Hashable] = self.iid
         theirs: Sequence[Hashable] = other.iid
         if self.fid and other.fid and (len(set(ours)) < len(ours) or len(set(theirs)) < len(theirs)):
@@ -53,8 +55,9 @@ class Samples:
             raise GwasError(
                 f"no sample IDs in common: {self.source} has {few(self.iid, 3)}; {other.source} has {few(other.iid, 3)}"
             )
-        for samples, keys in ((self, ours), (other, theirs)):
-            if repeated := [key for key, count in Counter(keys).items() if count > 1 and key in shared]:
+        for samples, keys, distinct in ((self, ours, set(ours)), (other, theirs, position)):
+            counts = Counter(keys if len(distinct) < len(keys) else ())
+            if repeated := [key for key, count in counts.items() if count > 1 and key in shared]:
                 shown = [" ".join(key) if isinstance(key, tuple) else key for key in repeated]
                 remedy = (
                     "keep one row for each" if self.fid and other.fid else "keep one row for each, or give FIDs too"

@@ -7,7 +7,7 @@ import numpy as np
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Checkpoints
-from gwas_mpi.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.covariates import further_basis, orthonormal_basis, with_intercept
 from gwas_mpi.errors import GwasError
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.mixed.designs import Designs, block_correlations, make_designs
@@ -34,9 +34,9 @@ class Background:
     def is_dense(self) -> bool:
         return self.moments.relatedness > DENSE
 
-    def test_covariates(self, segment: int) -> np.ndarray:
-        """All that the tests on `segment` adjust for."""
-        return np.vstack([self.everyone.covariates, self.loco_components[segment]])
+    def test_basis(self, basis: np.ndarray, segment: int, weights: np.ndarray) -> np.ndarray:
+        """What the tests on `segment` adjust for beyond `basis`, which spans the covariates under `weights`."""
+        return further_basis(basis, self.loco_components[segment], weights)
 
 
 def study_background(

@@ -32,42 +32,36 @@ _LEAST_CAUSAL = 100
 
 def null_residuals(background: Background, trait: Trait, predictions: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
     """For each row of `predictions`, the residual that step 2 will test, and the r'r that it will take for granted."""
-    observed = trait.observed
+    observed, n_observed = trait.observed.astype(float), trait.observed.sum()
+    basis = orthonormal_basis(background.everyone.covariates, observed)
+    if not trait.binary:
+        for segment, residual in enumerate(project_out(trait.less(predictions), basis, observed)):
+            residual = project_out(residual, background.test_basis(basis, segment, observed), observed) * observed
+            yield residual, float(residual @ residual)
+        return
+    wider, cases = np.vstack([basis, background.loco_components[0]]), np.nan_to_num(trait.values)
     for segment, prediction in enumerate(predictions):
-        if segment == 0 or background.loco_components.size:
-            basis = orthonormal_basis(background.test_covariates(segment), observed)
-        if trait.binary:
-            p = expit(fit_logistic(trait.values, prediction, basis, observed))
-            yield np.nan_to_num(trait.values - p), float(p * (1 - p) @ observed * (1 - len(basis) / observed.sum()))
-        else:
-            residual = project_out(trait.less(prediction), basis, observed)
-            yield residual * observed, float(residual**2 @ observed)
+        further = background.test_basis(basis, segment, observed)
+        wider[len(basis) : (size := len(basis) + len(further))] = further
+        p = expit(fit_logistic(cases, prediction, wider[:size], trait.observed)) * observed
+        yield cases - p, float(p @ (1 - p) * (1 - size / n_observed))
 
 
-def kinship_ratios(
-    optimiser: Optimiser, background: Background, trait: Trait, predictions: np.ndarray, prior: Prior | None, seed: int
-) -> np.ndarray:
-    """The variance ratio of each row of `predictions`."""
-    residuals = null_residuals(background, trait, predictions)
-    ratios = np.array(
-        [background.kinship.variance_ratio(r, trait.observed) * (r @ r) / taken for r, taken in residuals]
-    )
-    if not (background.is_dense and prior):
-        return ratios
+def kinship_ratios(background: Background, trait: Trait, predictions: np.ndarray) -> np.ndarray:
+    """The variance ratio that close relatives give each row of `predictions`. Not collective."""
+    residuals, observed = null_residuals(background, trait, predictions), trait.observed.astype(float)
+    return np.array([background.kinship.variance_ratio(r, observed) * (r @ r) / taken for r, taken in residuals])
+
+
+def dense_factor(optimiser: Optimiser, background: Background, trait: Trait, prior: Prior, seed: int) -> float:
+    """The mean null chi-square of a trait with these samples and prior, after the correction for close relatives."""
     if trait.binary:  # a quantitative trait with as much signal stands in
         outcomes = Outcomes.of([trait], background.everyone.covariates, binary=True)
         signal = outcomes.genetic_variance(prior.h2) * float(outcomes.curvature[0, trait.observed].mean())
         prior = replace(prior, h2=signal / (1 + signal))
     # Keyed by the trait itself, so that simulation errors average out over traits.
     rng = stream(seed, "null traits", int(np.flatnonzero(trait.values > np.nanmean(trait.values)).sum()))
-    return ratios * dense_factor(optimiser, background, trait.observed, prior, rng)
-
-
-def dense_factor(
-    optimiser: Optimiser, background: Background, observed: np.ndarray, prior: Prior, rng: np.random.Generator
-) -> float:
-    """The mean null chi-square of a trait with these samples and prior, after the correction for close relatives."""
-    genotypes = optimiser.genotypes
+    genotypes, observed = optimiser.genotypes, trait.observed
     designs, _ = designs_for(genotypes, background.everyone, observed)
     basis, norm = designs.basis(0), designs.norm[0]
     per_segment = max(background.moments.n_independent, 1) / genotypes.plan.n_segments
@@ -85,7 +79,7 @@ def dense_factor(
     sums = np.zeros((3, count))
     for segment in np.unique(left_out).tolist():
         own, tested = np.flatnonzero(left_out == segment), np.flatnonzero((genotypes.segment == segment) & (norm > 0))
-        wider = orthonormal_basis(background.test_covariates(segment), observed)
+        wider = np.vstack([basis, background.test_basis(basis, segment, observed)])
         rows = project_out(np.vstack([values[own] - models.predictor[own], noise[own]]), wider, observed) * observed
         variance = (rows**2).sum(axis=1) / (observed.sum() - len(wider))
         variance[: len(own)] *= [background.kinship.variance_ratio(row, observed) for row in rows[: len(own)]]

@@ -80,7 +80,7 @@ class Rounds:
             return distinct_pairs(np.concatenate([*map(one_round, mine[start : start + _ROUNDS_AT_ONCE])]))
 
         jobs = [partial(some_rounds, start) for start in range(0, len(mine), _ROUNDS_AT_ONCE)]
-        for done, pairs in enumerate(in_threads(jobs, len(jobs), lambda: None), 1):
+        for done, pairs in enumerate(in_threads(jobs, len(jobs)), 1):
             yield pairs
             progress.update(done, len(jobs))
 

@@ -4,13 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gwas_mpi.backend.layout import BLOCK, UNIT, Array, pad_samples
+from gwas_mpi.backend.layout import BLOCK, CHUNK, UNIT, Array, pad_samples, padded
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.covariates import whitener
+from gwas_mpi.covariates import orthonormal_basis, whitener
+from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.progress import Progress
 
 _LEAST_LEFT = 1e-3
 """A variant is left out of a model if the covariates leave less than this share of its sum of squares."""
+_LD_CHUNKS = 32
+"""Correlations only guide the steps of a fit, and these many chunks of samples do that as well as all."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,10 @@ def make_designs(genotypes: GenotypeOperator, covariates: np.ndarray, weights: n
     n_designs, n_covariates = len(weights), len(covariates)
     whiteners = np.zeros((n_designs, n_covariates, n_covariates))
     loadings = np.zeros((n_designs, n_covariates, genotypes.n_variants), np.float32)
-    for d, weight in enumerate(weights):
-        transform = whitener(covariates, weight)[0]
+    for d, transform in enumerate(map_on_host(lambda weight: whitener(covariates, weight)[0], list(weights))):
         whiteners[d, : len(transform)] = transform
-        loadings[d, : len(transform)] = genotypes.dot(transform @ covariates * weight)
+        rows = transform @ covariates
+        loadings[d, : len(transform)] = genotypes.dot(np.multiply(rows, weights[d], out=rows))
     totals = weights.sum(axis=1, keepdims=True)
     squares = genotypes.dot_squares(weights, loadings[:, 0] * np.sqrt(totals))
     left = squares - np.einsum("dcv,dcv->dv", loadings, loadings)
@@ -64,18 +67,48 @@ def designs_for(genotypes: GenotypeOperator, everyone: Designs, weights: np.ndar
     return designs, index.reshape(weights.shape[:-1])
 
 
+def _thins_ld(n_samples: int) -> bool:
+    return n_samples > 1.4 * CHUNK * _LD_CHUNKS
+
+
+def ld_degrees_of_freedom(everyone: Designs) -> int:
+    """Of `block_correlations`, in most blocks."""
+    n_samples = everyone.weights.shape[1]
+    return everyone.degrees_of_freedom(0) - _thins_ld(n_samples) * (n_samples - CHUNK * _LD_CHUNKS)
+
+
 def block_correlations(genotypes: GenotypeOperator, everyone: Designs, progress: Progress) -> Array:
     """float32 [n_blocks, BLOCK, BLOCK] on the device: correlations within each block, after the covariates."""
     backend, xp, n_samples = genotypes.backend, genotypes.backend.xp, genotypes.n_samples
-    mask = backend.to_device(pad_samples(np.ones((1, n_samples)), np.uint8)[0])
-    # The mean is one more loading, on the constant vector.
-    loadings = backend.to_device(np.vstack([everyone.loadings[0], np.sqrt(n_samples) * genotypes.mean]))
-    usable = backend.to_device(everyone.norm[0] > 0)
+    norm, mask = (
+        backend.to_device(UNIT * everyone.norm[0]),
+        backend.to_device(pad_samples(everyone.weights, np.uint8)[0]),
+    )
+    if _thins_ld(n_samples):
+        chunks, n_few = np.linspace(0, n_samples // CHUNK - 1, _LD_CHUNKS).astype(int), CHUNK * _LD_CHUNKS
+        few = everyone.covariates[:, (CHUNK * chunks[:, None] + np.arange(CHUNK)).ravel()]
+        basis = backend.to_digits(genotypes.upload(orthonormal_basis(few, np.ones(n_few))), 2)
+        chunks = backend.to_device(chunks)
+
+    def adjusted_gram(codes: Array, block: slice, loadings: Array, count: int) -> Array:
+        loadings[0] += count**0.5 * genotypes.centre[block]  # the first covariate is constant
+        gram = backend.gram(codes, genotypes.tables[block], mask[: padded(count)])
+        return (gram - loadings.T @ loadings).astype(np.float32)
+
     out = xp.zeros((len(genotypes.blocks), BLOCK, BLOCK), np.float32)
     for i, block in enumerate(genotypes.blocks):
-        gram = backend.gram(genotypes.rows(block), genotypes.tables[block], mask) / UNIT**2
-        gram -= loadings[:, block].T @ loadings[:, block]
-        scale = usable[block] / xp.sqrt(xp.maximum(gram.diagonal(), 1e-9))
+        codes, gram = genotypes.rows(block), None
+        if _thins_ld(n_samples):
+            thin = xp.take(codes.reshape(len(codes), -1, CHUNK // 4), chunks, axis=1).reshape(len(codes), -1)
+            gram = adjusted_gram(
+                thin, block, backend.dot(thin, genotypes.tables[block], basis, genotypes.centre[block]), n_few
+            )
+        # A variant that is rare, or whose carriers lie together in the files, may be all but absent from the few.
+        if gram is None or ((gram.diagonal() < n_few / n_samples / 2 * norm[block] ** 2) & (norm[block] > 0)).any():
+            gram = adjusted_gram(
+                codes, block, backend.to_device(UNIT * everyone.loadings[0, :, block], float), n_samples
+            )
+        scale = (norm[block] > 0) / xp.sqrt(xp.maximum(gram.diagonal(), 1e-9))
         gram *= scale
         gram *= scale[:, None]
         xp.fill_diagonal(gram, 1)

@@ -94,13 +94,14 @@ def _mean_chi2(
     weights = Outcomes.of([trait], background.everyone.covariates, trait.binary).curvature.astype(float)
     designs = make_designs(genotypes, background.everyone.covariates, weights)
     common = (np.minimum(genotypes.mean, 2 - genotypes.mean) > 0.02) & (designs.norm[0] > 0)
-    n_covariates, chi2 = len(designs.basis(0)), np.zeros(genotypes.n_variants)
+    basis, chi2 = designs.basis(0), np.zeros(genotypes.n_variants)
     for segment, (residual, taken) in enumerate(null_residuals(background, trait, predictions)):
         index = np.flatnonzero(common & ((genotypes.segment == segment) | (len(predictions) == 1)))
-        basis = orthonormal_basis(background.test_covariates(segment), weights[0])
-        products = genotypes.dot(np.vstack([residual, basis[n_covariates:] * weights]), 3, index)
+        further = background.test_basis(basis, segment, weights[0])
+        products = genotypes.dot(np.vstack([residual, further * weights]), 3, index)
         squares = np.maximum(designs.norm[0, index] ** 2 - (products[1:] ** 2).sum(axis=0), 1e-6)
-        chi2[index] = products[0] ** 2 / squares * weights.sum() * (1 - len(basis) / trait.observed.sum()) / taken
+        free = 1 - (len(basis) + len(further)) / trait.observed.sum()
+        chi2[index] = products[0] ** 2 / squares * weights.sum() * free / taken
     sums = np.array([np.bincount(genotypes.segment, row, genotypes.plan.n_segments) for row in (chi2, common)], float)
     totals, counts = genotypes.ranks.sum(sums)
     if not counts.any():

@@ -8,17 +8,19 @@ import numpy as np
 from gwas_mpi.checkpoints import Arrays, Checkpoints, with_prefix, without_prefix
 from gwas_mpi.mixed import loco
 from gwas_mpi.mixed.background import Background
-from gwas_mpi.mixed.calibration import kinship_ratios
+from gwas_mpi.mixed.calibration import dense_factor, kinship_ratios
 from gwas_mpi.mixed.designs import Designs, designs_for
 from gwas_mpi.mixed.ess import ess_ratios
 from gwas_mpi.mixed.heritability import Heritability, estimate_heritability
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
 from gwas_mpi.mixed.search import Choice, search_priors
+from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.progress import Progress
 from gwas_mpi.traits import Trait
 
 _WHOLE_TOLERANCE = 0.02
+"""The LOCO fits go on from the whole-genome one, and have their own."""
 
 
 @dataclass(frozen=True)
@@ -97,21 +99,21 @@ class GroupFitter:
 
         fits = []
         with self.progress.stage("Calibrating"):
+            for t in range(len(traits)):
+                locos[t] = locos.get(t) or loco.no_predictor(genotypes, outcomes, t)
+                locos[t].predictions[:] *= np.float32(outcomes.scale[t])
+            by_kinship = range(len(traits) if self.unrelated is None else 0)
+            found = map_on_host(lambda t: kinship_ratios(background, traits[t], locos[t].predictions), by_kinship)
             for t, (trait, choice) in enumerate(zip(traits, choices, strict=True)):
-                prior, fit = (
-                    (choice.prior, locos[t]) if t in locos else (None, loco.no_predictor(genotypes, outcomes, t))
-                )
-                predictions = fit.predictions * np.float32(outcomes.scale[t])
-                if self.unrelated is None:
-                    ratios = kinship_ratios(self.optimiser, background, trait, predictions, prior, self.seed)
-                else:
-                    h2 = heritabilities[t].total
-                    ratios = ess_ratios(
-                        genotypes, background, trait, predictions, choice if prior else None, h2, self.unrelated
-                    )
+                prior, fit = choice.prior if t in predicted else None, locos[t]
+                if self.unrelated is not None:
+                    about = (trait, fit.predictions, choice if prior else None, heritabilities[t].total)
+                    found.append(ess_ratios(genotypes, background, *about, self.unrelated))
+                elif background.is_dense:
+                    found[t] *= dense_factor(self.optimiser, background, trait, choice.prior, self.seed)
                 effects = genotypes.ranks.concatenate(fit.effects) * outcomes.scale[t]
-                about = (trait, heritabilities[t], prior, choice.held_out_r2, fit.converged)
-                fits.append(TraitFit(*about, effects, predictions, ratios, fit.response))
+                learned = (trait, heritabilities[t], prior, choice.held_out_r2, fit.converged)
+                fits.append(TraitFit(*learned, effects, fit.predictions, found[t], fit.response))
                 self.progress.update(t + 1, len(traits))
         return fits
 
@@ -132,12 +134,10 @@ class GroupFitter:
         self, traits: Sequence[Trait], outcomes: Outcomes, designs: Designs, design: np.ndarray
     ) -> list[Heritability]:
         """A binary trait's is on the observed scale, of 0 and 1."""
-        genotypes, moments, estimates = self.optimiser.genotypes, self.background.moments, []
+        genotypes, moments = self.optimiser.genotypes, self.background.moments
         if outcomes.binary or moments.everyone is not self.background.everyone:
             outcomes = Outcomes.of(traits, moments.everyone.covariates, binary=False)
             designs, design = designs_for(genotypes, moments.everyone, outcomes.curvature)
-        for values, products, d in zip(outcomes.values, genotypes.dot(outcomes.values, 3), design, strict=True):
-            chi2 = np.where(designs.norm[d] > 0, products**2 * designs.inverse_square_norm(d), np.nan)
-            chi2 = genotypes.ranks.concatenate(chi2)
-            estimates.append(estimate_heritability(moments, chi2, values, designs.degrees_of_freedom(d)))
-        return estimates
+        z = genotypes.dot(outcomes.values, 3) / np.where(designs.norm > 0, designs.norm, np.nan)[design]
+        chi2, dof = genotypes.ranks.concatenate(z**2, axis=1), [designs.degrees_of_freedom(d) for d in design]
+        return map_on_host(lambda t: estimate_heritability(moments, chi2[t], outcomes.values[t], dof[t]), range(len(z)))

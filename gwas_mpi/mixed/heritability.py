@@ -14,7 +14,8 @@ from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays
 from gwas_mpi.covariates import project_out
 from gwas_mpi.kinship import Kinship
-from gwas_mpi.mixed.designs import Designs
+from gwas_mpi.mixed.designs import Designs, ld_degrees_of_freedom
+from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.progress import Progress
 from gwas_mpi.streams import stream
 
@@ -77,7 +78,8 @@ def genotype_moments(
     plan, ranks = genotypes.plan, genotypes.ranks
     basis, dof = everyone.basis(0).astype(np.float32), everyone.degrees_of_freedom(0)
     usable = (ranks.concatenate(everyone.norm[0]) > 0) & ~excluded
-    ld_score = _local_ld(genotypes, correlations, usable[:, None], dof)[:, 0]
+    ld_dof = ld_degrees_of_freedom(everyone)
+    ld_score = _local_ld(genotypes, correlations, usable[:, None], ld_dof)[:, 0]
     bins, bin_of = _assign_bins(np.minimum(plan.mean, 2 - plan.mean) / 2, ld_score, usable)
     n_independent = float((1 / np.maximum(ld_score[usable], 1)).sum())
     members = bin_of[:, None] == np.arange(len(bins))
@@ -86,34 +88,42 @@ def genotype_moments(
     probes = stream(seed, "probes").integers(2, size=(N_PROBES, genotypes.n_samples), dtype=np.int8)
     probes = project_out(2 * probes.astype(np.float32) - 1, basis)
     has_family = len(kinship.values) >= _LEAST_PAIRS
-    images = np.zeros((len(bins) + has_family, *probes.shape), np.float32)
-    halves = np.zeros((2, *probes.shape), np.float32)
-    weights = dof * everyone.inverse_square_norm(0)
-    for k, size in enumerate(sizes.tolist()):
-        for half in range(2):
-            index = np.flatnonzero(members[:, k] & (plan.segment % 2 == half))
-            image = genotypes.kinship_product(probes, genotypes.local(index), weights, n_slices=1)
-            image = project_out(image, basis) - len(index) * probes
-            images[k] += image / size
-            halves[half] += image / max(1, int((usable & (plan.segment % 2 == half)).sum()))
+    images, weights = np.zeros((len(bins), *probes.shape), np.float32), dof * everyone.inverse_square_norm(0)
+    first_half, in_half = np.zeros_like(probes), plan.segment % 2 == 0
+    for k in range(len(bins)):
+        for half in (in_half, ~in_half):
+            index = genotypes.local(np.flatnonzero(members[:, k] & half))
+            images[k] += genotypes.kinship_product(probes, index, weights, n_slices=1)
+            if half is in_half:
+                first_half += images[k]
         progress.update(k + 1, len(bins))
-    if has_family:
-        images[-1] = [kinship.between(probe) for probe in probes]
-    cross = np.array([part @ part.T for part in images.swapaxes(0, 1)], float).sum(axis=0) / N_PROBES / dof**2
+    n_first, by_probe = int((usable & in_half).sum()), np.zeros(N_PROBES)
+    counts = np.array([*sizes, n_first, sizes.sum() - n_first], np.float32)[:, None]
+
+    def moments_of(p: int) -> np.ndarray:
+        """Of one probe's images: each bin's and the family's. Notes the product of the halves' too."""
+        own = images[: len(bins), p]
+        rows = project_out(np.vstack([own, first_half[p], own.sum(axis=0) - first_half[p]]), basis)
+        rows /= np.maximum(counts, 1)
+        rows -= probes[p] * (counts > 0)
+        by_probe[p] = rows[-2] @ rows[-1]
+        rows[-2] = kinship.between(probes[p]) if has_family else 0
+        return rows[: len(bins) + has_family] @ rows[: len(bins) + has_family].T
+
+    cross = np.mean(map_on_host(moments_of, range(N_PROBES)), axis=0, dtype=float) / dof**2
 
     # Alternate chromosomes have independent sampling noise, so their product keeps only true relationships.
     # The probes' own noise grows with the samples over the variants, and must not pass for relatedness.
-    by_probe = np.array([first @ second for first, second in zip(*halves, strict=True)], float)
     related = by_probe.mean() - 2 * by_probe.std() / np.sqrt(N_PROBES)
-    relatedness = (related - ((kinship.diagonal - 1) ** 2).sum() - 2 * (kinship.values**2).sum()) / dof
+    relatedness = max(float(related - ((kinship.diagonal - 1) ** 2).sum() - 2 * (kinship.values**2).sum()) / dof, 0.0)
 
     # The jackknife needs each variant's part of the cross-moments: its LD within its block, plus an even share.
     tagging = np.zeros((len(plan), len(cross)))
-    tagging[:, : len(bins)] = _local_ld(genotypes, correlations, members, dof) / sizes
+    tagging[:, : len(bins)] = _local_ld(genotypes, correlations, members, ld_dof) / sizes
     for k in range(len(bins)):
         tagging[members[:, k]] += cross[k] - tagging[members[:, k]].mean(axis=0)
     return Moments(
-        bins, bin_of, tagging, cross[-1] if has_family else None, kinship, everyone, n_independent, float(relatedness)
+        bins, bin_of, tagging, cross[-1] if has_family else None, kinship, everyone, n_independent, relatedness
     )
 
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.covariates import orthonormal_basis, project_out
+from gwas_mpi.covariates import project_out
 from gwas_mpi.logistic import expit, fit_logistic
 from gwas_mpi.mixed.background import Background
 from gwas_mpi.mixed.designs import Designs
 from gwas_mpi.mixed.models import Models, Optimiser
 from gwas_mpi.mixed.outcomes import Outcomes
+from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.streams import stream
 
 TOLERANCE = 0.01
@@ -44,62 +45,66 @@ def fit_loco(optimiser: Optimiser, designs: Designs, whole: Models, background: 
     The response is measured: a few of the fits get a twin whose trait has a made-up effect, a *probe*, added on the
     segment that both leave out.
     """
-    genotypes, outcomes = optimiser.genotypes, whole.outcomes
+    genotypes, outcomes, traits = optimiser.genotypes, whole.outcomes, range(len(whole))
     n_segments, n_probes = genotypes.plan.n_segments, _DENSE_PROBES if background.is_dense else PROBES
-    removed = genotypes.combine_by_segment(whole.effects, n_slices=3)
-    added_noise = np.zeros((len(whole), n_segments))
-    for t, design in enumerate(whole.design):
-        removed[:, t] = project_out(removed[:, t], designs.basis(design), designs.weights[design])
-        added_noise[t] = removed[:, t] ** 2 @ designs.weights[design] / designs.degrees_of_freedom(design)
+    removed = genotypes.combine_by_segment(whole.effects, n_slices=2)
+
+    def adjust_removed(t: int) -> np.ndarray:
+        """Returns the variance that each segment explains."""
+        design = whole.design[t]
+        basis, weights = designs.basis(design).astype(np.float32), designs.weights[design].astype(np.float32)
+        removed[:, t] = adjusted = project_out(removed[:, t], basis, weights)
+        return np.square(adjusted, out=adjusted) @ weights / designs.degrees_of_freedom(design)
+
+    added_noise = map_on_host(adjust_removed, traits)
     major = [np.flatnonzero(added > _MAJOR * noise) for added, noise in zip(added_noise, whole.noise, strict=True)]
     probed = [np.concatenate([spread_over_segments(genotypes, n_probes, own), own.repeat(n_probes)]) for own in major]
     sizes = [n_segments + len(segments) for segments in probed]
-    models = whole.take(np.repeat(np.arange(len(whole)), sizes))
-    members = np.split(np.arange(len(models)), np.cumsum(sizes)[:-1])
-
+    models = whole.take(np.repeat(traits, sizes))
+    members = [slice(stop - size, stop) for stop, size in zip(np.cumsum(sizes), sizes, strict=True)]
     made_up = _made_up_effects(genotypes, n_probes, np.unique(np.concatenate(probed)), seed)
-    probes, lost = [], np.empty_like(models.predictor)
-    for t, (own, segments, design) in enumerate(zip(members, probed, whole.design, strict=True)):
-        left_out, twins = np.concatenate([np.arange(n_segments), segments]), own[n_segments:]
-        models.left_out[own] = left_out
-        if not outcomes.binary:  # what a segment explained is noise to the fit that leaves it out
-            models.noise[own] += added_noise[t, left_out]
-        models.effects[own] *= genotypes.segment != left_out[:, None]
-        lost[own] = removed[left_out, t]
-        units = [
-            _unit_probe(made_up[s][i % n_probes], background, s, designs.weights[design])
-            for i, s in enumerate(segments)
-        ]
-        probes.append(_PROBE_SIZE * np.sqrt(models.noise[twins, None]) * units)
-        lost[twins] += probes[-1]
-    del removed
-    models.predictor[:] -= lost
-    # A dense cohort's calibration repeats these fits from a cold start, and must stop as they do.
-    optimiser.fit(replace(models, lost=None if background.is_dense else lost), designs, TOLERANCE)
-    del lost
+    lost = np.empty_like(models.predictor)
 
-    fits = []
-    for t, (own, segments, probe) in enumerate(zip(members, probed, probes, strict=True)):
-        observed, plain = designs.weights[whole.design[t]] > 0, models.predictor[own[segments]]
+    def start(t: int) -> np.ndarray:
+        """Returns the probes."""
+        own, basis, weights = members[t], designs.basis(whole.design[t]), designs.weights[whole.design[t]]
+        models.left_out[own] = left_out = np.concatenate([np.arange(n_segments), probed[t]])
+        if not outcomes.binary:  # what a segment explained is noise to the fit that leaves it out
+            models.noise[own] += added_noise[t][left_out]
+        models.effects[own] *= genotypes.segment != left_out[:, None]
+        further = {s: background.test_basis(basis, s, weights) for s in set(probed[t].tolist())}
+        units = [_unit_probe(made_up[s][i % n_probes], (basis, further[s]), weights) for i, s in enumerate(probed[t])]
+        probes = _PROBE_SIZE * np.sqrt(models.noise[own][n_segments:, None]) * units
+        lost[own][:n_segments], lost[own][n_segments:] = removed[:, t], removed[probed[t], t] + probes
+        models.predictor[own] -= lost[own]
+        return probes
+
+    probes = map_on_host(start, traits)
+    removed = removed[:0].copy()
+    # A dense cohort's calibration repeats these fits from a cold start, and they must stop as those do.
+    optimiser.fit(replace(models, lost=None if background.is_dense else lost), designs, TOLERANCE)
+
+    def finish(t: int) -> LocoFit:
+        observed, fitted = designs.weights[whole.design[t]] > 0, models.predictor[members[t]]
+        plain, shape = fitted[probed[t]], (1 + len(major[t]), -1)
         kept, total = (
-            (probe * observed * (outcomes.mean(plain) - outcomes.mean(other)))
-            .reshape(1 + len(major[t]), -1)
-            .sum(axis=1)
-            for other in (models.predictor[own[n_segments:]], plain - probe)
+            (probes[t] * observed * (outcomes.mean(plain) - outcomes.mean(other))).reshape(shape).sum(axis=1)
+            for other in (fitted[n_segments:], plain - probes[t])
         )
         shares = np.clip(np.divide(kept, total, out=np.ones_like(total), where=total > 0), 0.02, 1)
         response = np.full(n_segments + 1, shares[0])
         response[major[t]] = shares[1:]
-        predictions = np.vstack([models.predictor[own[:n_segments]], whole.predictor[t]])
+        predictions = np.vstack([fitted[:n_segments], whole.predictor[t]])
         if outcomes.binary:
             outcome, basis = whole.outcome[t], designs.basis(whole.design[t])
             for prediction, share in zip(predictions, response, strict=True):
                 _leave_own_status_out(prediction, outcomes.values[outcome], observed, share)
             _rescale(predictions, outcomes, outcome, basis)
             response[:] = 1
-        converged = bool(models.converged[own].all() and whole.converged[t])
-        fits.append(LocoFit(whole.effects[t], predictions, response, converged))
-    return fits
+        converged = bool(models.converged[members[t]].all() and whole.converged[t])
+        return LocoFit(whole.effects[t], predictions, response, converged)
+
+    return map_on_host(finish, traits)
 
 
 def _leave_own_status_out(predictor: np.ndarray, values: np.ndarray, observed: np.ndarray, response: float) -> None:
@@ -108,22 +113,23 @@ def _leave_own_status_out(predictor: np.ndarray, values: np.ndarray, observed: n
     Tail corrections need a status that is a fair draw from its probability. With v the posterior variance of the log
     odds and W = p (1 - p), that part is v (y - p), and the response is the W-weighted mean of 1 / (1 + v W).
     """
-    p = expit(predictor[observed].astype(np.float64))
-    weights, variance = p * (1 - p), 0.0
+    p = expit(predictor)
+    # The equation is solved on evenly spaced samples, which give the mean well enough.
+    weights, variance = (p * (1 - p))[observed][:: 1 + observed.sum() // 2**15].astype(float), 0.0
     for _ in range(8):  # Newton's method, from below on a convex function
         kept = 1 / (1 + variance * weights)
         variance += (weights @ kept - response * weights.sum()) / ((weights * kept) ** 2).sum()
-    predictor[observed] -= variance * (values[observed] - p)
+    predictor -= np.float32(variance) * (values - p) * observed
 
 
 def _rescale(predictions: np.ndarray, outcomes: Outcomes, outcome: int, basis: np.ndarray) -> None:
     """Shrinks overconfident log odds, as a prior chosen on few cases gives, by the slope that the statuses show."""
     baseline, weights = outcomes.baseline[outcome], outcomes.curvature[outcome]
-    genetic = project_out(predictions, basis, weights)
+    genetic = project_out(predictions, basis.astype(np.float32), weights)
     if (size := np.sqrt(genetic[-1] ** 2 @ weights)) > 1e-3:
         fitted = fit_logistic(outcomes.values[outcome], baseline, np.vstack([basis, genetic[-1] / size]), weights > 0)
         slope = (fitted - baseline) * weights @ genetic[-1] / size**2
-        predictions[:] = baseline + np.clip(slope, 0, 1) * genetic
+        predictions[:] = baseline + np.float32(np.clip(slope, 0, 1)) * genetic
 
 
 def spread_over_segments(genotypes: GenotypeOperator, count: int, avoided: np.ndarray | None = None) -> np.ndarray:
@@ -140,7 +146,8 @@ def _made_up_effects(genotypes: GenotypeOperator, count: int, segments: np.ndarr
     return {s: genotypes.combine(draws * (genotypes.segment == s)) for s in segments.tolist()}
 
 
-def _unit_probe(effect: np.ndarray, background: Background, segment: int, weights: np.ndarray) -> np.ndarray:
-    """`effect` adjusted as a tested variant is, with variance 1."""
-    probe = project_out(effect, orthonormal_basis(background.test_covariates(segment), weights), weights)
+def _unit_probe(probe: np.ndarray, bases: tuple[np.ndarray, ...], weights: np.ndarray) -> np.ndarray:
+    """Adjusted as a tested variant is, with variance 1."""
+    for basis in bases:
+        probe = project_out(probe, basis, weights)
     return probe / np.sqrt(max(np.average(probe**2, weights=weights), 1e-30))

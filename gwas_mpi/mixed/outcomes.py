@@ -9,6 +9,7 @@ import numpy as np
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.covariates import orthonormal_basis, project_out
 from gwas_mpi.logistic import expit, fit_logistic, log_loss
+from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.traits import Trait
 
 _LEAST_CURVATURE = 0.02
@@ -34,7 +35,9 @@ class Outcomes:
         """The first of `covariates` is constant."""
         values, baseline = np.zeros((2, len(traits), covariates.shape[1]), np.float32)
         curvature, scale = np.array([trait.observed for trait in traits], np.float32), np.ones(len(traits))
-        for t, trait in enumerate(traits):
+
+        def fill(t: int) -> None:
+            trait = traits[t]
             observed, basis = trait.observed, orthonormal_basis(covariates, trait.observed)
             if binary:
                 values[t] = np.nan_to_num(trait.values)
@@ -45,14 +48,19 @@ class Outcomes:
                 residual = project_out(trait.less(baseline[t]), basis, observed) * observed
                 scale[t] = np.sqrt(residual @ residual / (observed.sum() - len(basis)))
                 values[t] = residual / scale[t]
+
+        map_on_host(fill, range(len(traits)))
         return Outcomes(binary, values, baseline, curvature, scale)
 
     def mean(self, predictor: Array, xp: Any = np) -> Array:
         return expit(predictor, xp) if self.binary else predictor
 
-    def loss(self, outcome: int, predictor: np.ndarray) -> np.ndarray:
-        """Each sample's squared error or log loss."""
-        values = self.values[outcome].astype(np.float64)
+    def loss(self, outcome: int, predictors: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        """The squared error or log loss of each of `predictors` [n, n_samples] that is `chosen`."""
+        values, predictor = (
+            np.broadcast_to(self.values[outcome], chosen.shape)[chosen].astype(float),
+            predictors[chosen],
+        )
         return log_loss(values, predictor) if self.binary else (values - predictor) ** 2
 
     def refit(self, outcome: int, predictor: np.ndarray, basis: np.ndarray, weights: np.ndarray) -> np.ndarray:

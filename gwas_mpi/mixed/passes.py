@@ -91,7 +91,7 @@ class Keeper:
         self._predictor, self._outcomes = genotypes.upload(models.predictor), genotypes.upload(models.outcomes.values)
         self._covariates, self._weights = genotypes.upload(designs.covariates), genotypes.upload(designs.weights)
         self._inverses = self._backend.to_device(designs.whiteners.swapaxes(1, 2) @ designs.whiteners)
-        self._lost = None if models.lost is None else genotypes.upload(models.lost)
+        self._lost = None if models.lost is None else self._backend.to_device(models.lost)
         self._started: deque[Array] = deque()
         self._last_moves: dict[int, Array] = {}
         self._passes, self._step = np.zeros(len(models), int), np.ones(len(models))
@@ -117,21 +117,31 @@ class Keeper:
     def _rows(self, array: Array, index: np.ndarray) -> Array:
         return array[self._backend.to_device(index)]
 
-    def _covariate_fit(self, residuals: Array, members: np.ndarray) -> Array:
-        design = self._models.design[members]
-        moments = (residuals * self._rows(self._weights, design)) @ self._covariates.T
-        coefficients = (self._rows(self._inverses, design) * moments[:, None, :]).sum(axis=2)
-        return coefficients.astype(np.float32) @ self._covariates
+    def _runs(self, count: int) -> list[slice]:
+        """Of a panel's members, so that what is made from their rows stays in a CPU's cache."""
+        size = max(8, self._backend.cells_at_a_time // self._n_samples)
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    def _take_out_covariates(self, residuals: Array, weights: Array, members: np.ndarray) -> None:
+        moments = (residuals * weights) @ self._covariates.T
+        coefficients = (self._rows(self._inverses, self._models.design[members]) * moments[:, None, :]).sum(axis=2)
+        residuals -= coefficients.astype(np.float32) @ self._covariates
 
     def start_pass(self, members: np.ndarray) -> Panel:
         xp, outcomes = self._backend.xp, self._models.outcomes
-        residuals = self._rows(self._outcomes, self._models.outcome[members])
-        residuals -= outcomes.mean(self._rows(self._predictor, members), xp)
-        if outcomes.binary:
-            weights = self._rows(self._weights, self._models.design[members])
-            residuals *= (weights > 0) / xp.maximum(weights, 1e-20)
-        self._started.append(residuals.copy())
-        residuals -= self._covariate_fit(residuals, members)
+        residuals, started = (
+            self._backend.empty((len(members), self._outcomes.shape[1]), np.float32) for _ in range(2)
+        )
+        for run in self._runs(len(members)):
+            own = self._rows(self._outcomes, self._models.outcome[members[run]])
+            own -= outcomes.mean(self._rows(self._predictor, members[run]), xp)
+            weights = self._rows(self._weights, self._models.design[members[run]])
+            if outcomes.binary:
+                own *= (weights > 0) / xp.maximum(weights, 1e-20)
+            started[run] = own
+            self._take_out_covariates(own, weights, members[run])
+            residuals[run] = own
+        self._started.append(started)
         drift = xp.zeros((len(members), len(self._covariates)), np.float32)
         return Panel(
             members, self._step[members], self._taken[members], int(self._passes[members[0]]), residuals, drift
@@ -139,15 +149,21 @@ class Keeper:
 
     def finish_pass(self, panel: Panel) -> np.ndarray:
         """Takes in a panel's pass, and returns the members that need another."""
-        members, residuals, moved = panel.members, panel.residuals, self._started.popleft()
-        residuals -= self._covariate_fit(residuals, members)
-        moved -= residuals
+        started, runs = self._started.popleft(), self._runs(len(panel.members))
+        return np.concatenate([self._finish(panel.members[run], panel.residuals[run], started[run]) for run in runs])
+
+    def _finish(self, members: np.ndarray, residuals: Array, moved: Array) -> np.ndarray:
         weights = self._rows(self._weights, self._models.design[members])
+        self._take_out_covariates(residuals, weights, members)
+        moved -= residuals
         squares = [self._backend.to_host((weights * rows * rows).sum(axis=1)) for rows in (moved, residuals)]
         change = np.sqrt(squares[0] / np.maximum(squares[1], 1e-30)) / self._step[members]
         if self._lost is not None:
             lost = self._rows(self._lost, members)
-            along, whole = (self._backend.to_host((weights * lost * rows).sum(axis=1)) for rows in (moved, lost))
+            weighted = weights[:, : self._n_samples] * lost
+            along, whole = (
+                self._backend.to_host((weighted * rows[:, : self._n_samples]).sum(axis=1)) for rows in (moved, lost)
+            )
             along = np.abs(along) / np.maximum(whole, 1e-30) / self._step[members]
             change = np.clip(along / _ALONG, change / _ACROSS, change)
         self._passes[members] += 1

@@ -24,7 +24,7 @@ _SCREEN_DEVIATIONS, _MEASURE_DEVIATIONS = 3.8, 4.0
 _FALSE_PAIRS = 0.03
 """For each sample, at most. Pairs grow with the square of the samples, so a larger cohort asks for more evidence."""
 _LEAST_FOR_ROUNDS = 50_000
-_LEAST_CARRIERS = 0.02
+_IDEAL_CARRIERS = 0.02
 
 
 def find_relatives(genotypes: GenotypeOperator, everyone: Designs, seed: int, progress: Progress) -> Kinship:
@@ -62,9 +62,10 @@ def _rounds(genotypes: GenotypeOperator, carriers: np.ndarray, seed: int) -> can
     """None if comparing all pairs is about as quick."""
     if genotypes.backend.compares_all_pairs or genotypes.n_samples < _LEAST_FOR_ROUNDS or len(carriers) < _RARE_MARKERS:
         return None
-    rare = _best_of_each_stretch(-np.abs(np.log(np.maximum(carriers, 1e-9) / _LEAST_CARRIERS)), _RARE_MARKERS)
-    # A hash finds an allele as often as it is carried, so the commonest would decide. They are left out.
-    rare = np.sort(rare[np.argsort(carriers[rare], kind="stable")[: 3 * len(rare) // 4]])
+    distance = np.abs(np.log2(np.maximum(carriers, 1e-9) / _IDEAL_CARRIERS))
+    rare = np.flatnonzero(distance <= max(1, np.partition(distance, _RARE_MARKERS // 2)[_RARE_MARKERS // 2]))
+    rare = rare[_best_of_each_stretch(-distance[rare], _RARE_MARKERS)]
+    # A hash finds an allele as often as it is carried.
     usual = np.average(carriers[rare], weights=carriers[rare])
     rounds = candidates.Rounds.cheapest(_carrier_bits(genotypes, rare), usual, stream(seed, "hashes"))
     return rounds if rounds.cost < 0.8 else None

@@ -8,6 +8,7 @@ import numpy as np
 from gwas_mpi.mixed.designs import Designs, designs_for
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
+from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.streams import stream
 
 SPARSITIES = (1e-4, 1e-3, 1e-2, 0.05, 0.2, 1.0)
@@ -48,10 +49,12 @@ def search_priors(
     folds = stream(seed, "folds").permutation(n_samples) % n_parts == np.arange(n_folds)[:, None]
     held_out = (outcomes.curvature[:, None] > 0) & folds
     designs, design = designs_for(optimiser.genotypes, everyone, outcomes.curvature[:, None] * ~folds)
-    null_loss = np.zeros(n_traits)
-    for (t, fold), d in np.ndenumerate(design):
-        predictor = outcomes.refit(t, outcomes.baseline[t], designs.basis(d), designs.weights[d])
-        null_loss[t] += outcomes.loss(t, predictor)[held_out[t, fold]].sum()
+
+    def loss_of_covariates(t: int) -> float:
+        fits = [outcomes.refit(t, outcomes.baseline[t], designs.basis(d), designs.weights[d]) for d in design[t]]
+        return float(outcomes.loss(t, np.array(fits), held_out[t]).sum())
+
+    null_loss = map_on_host(loss_of_covariates, range(n_traits))
 
     trials = {t: _first_priors(outcomes.binary, h2[t]) for t in range(n_traits)}
     tried = {(t, prior) for t, priors in trials.items() for prior in priors}
@@ -68,7 +71,7 @@ def search_priors(
 
         for t, own in list(trials.items()):
             members = np.flatnonzero(models.outcome == t).reshape(-1, n_folds)
-            losses = np.array([outcomes.loss(t, models.predictor[row])[held_out[t]] for row in members])
+            losses = np.array([outcomes.loss(t, models.predictor[row], held_out[t]) for row in members])
             gains = _gains(losses, has_incumbent=t in best)
             winner = int(gains.argmax())
             r2 = 1 - float(losses[winner].sum()) / max(null_loss[t], 1e-30)

@@ -1,16 +1,22 @@
 """Whole pieces of work on each of a rank's threads, so that one's reading and writing overlap another's products."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import numba
 
-T = TypeVar("T")
+S, T = TypeVar("S"), TypeVar("T")
 
 
-def in_threads(jobs: Iterable[Callable[[], T]], n_jobs: int, start: Callable[[], None]) -> Iterator[T]:
+def map_on_host(function: Callable[[S], T], items: Sequence[S]) -> list[T]:
+    """For work that calls no device and no collective."""
+    return list(in_threads((partial(function, item) for item in items), len(items)))
+
+
+def in_threads(jobs: Iterable[Callable[[], T]], n_jobs: int, start: Callable[[], None] = lambda: None) -> Iterator[T]:
     """The result of each of `jobs`, in order. Few are taken before they can run. `start` readies a new thread.
 
     An error, or a signal's, lets the jobs that have begun finish.

@@ -112,7 +112,7 @@ class Genome:
         higher = backend.empty((len(residuals), digits.digits.shape[1]), np.int8)
         higher[:] = digits.digits[int(precise) :: 1 + precise]
         self.n_passes += 1
-        for groups, own, codes in self._slabs(within, max(1024, backend.screen_cells // len(residuals))):
+        for groups, own, codes in self._slabs(within, max(1024, backend.cells_at_a_time // len(residuals))):
             place = slice(own.start + self._shard.start, own.stop + self._shard.start)
             sums = backend.dot_digits(codes, self.genotypes.tables[own], digits.digits)
             missed = sums[:0]

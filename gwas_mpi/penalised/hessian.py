@@ -78,7 +78,7 @@ class Hessians:
         slopes = (_inverse(basis, levels.astype(float)) if rounded else inverse / total) @ loadings
         factors = (np.vstack([centre, loadings]).T, np.vstack([total * centre, slopes]), unit * scale[:, None], scale)
         left, right, row_scale, column_scale = (put(factor, np.float32) for factor in factors)
-        for rows in _runs(n, max(1, backend.screen_cells // n)):
+        for rows in _runs(n, max(1, backend.cells_at_a_time // n)):
             panel = out[rows]
             panel -= left[rows] @ right
             panel *= row_scale[rows]

@@ -11,7 +11,7 @@ from gwas_mpi.backend.layout import Array
 class CpuDescent(DescentKernels):
     """Part of the CPU backend."""
 
-    screen_cells = 2**17
+    cells_at_a_time = 2**17
     workspace_bytes = 2**26
     _n_threads: int
 

@@ -11,7 +11,7 @@ from gwas_mpi.backend.layout import Array
 class CudaDescent(Launcher, DescentKernels):
     """Part of the CUDA backend."""
 
-    screen_cells = 2**23
+    cells_at_a_time = 2**23
     workspace_bytes = 2**29
 
     def predict(

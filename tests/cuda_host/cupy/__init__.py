@@ -74,7 +74,7 @@ for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "and", "or", "lsh
 for _name in ("neg", "gt", "lt", "ge", "le", "eq", "ne"):
     setattr(ndarray, f"__{_name}__", _lift(getattr(operator, _name)))
 _FUNCTIONS = """abs arange ascontiguousarray clip concatenate exp fill_diagonal full log maximum minimum ones rint sqrt
-stack where zeros zeros_like"""
+stack take where zeros zeros_like"""
 for _name in _FUNCTIONS.split():
     globals()[_name] = _lift(getattr(np, _name))
 
