@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+LEAST_LEFT = 1e-3
+"""A variant has no effect or test if the covariates leave less than this share of its variance."""
 _COLLINEAR = 1e-9
 """A covariate is dropped when the earlier ones leave less than this share of its variance."""
 

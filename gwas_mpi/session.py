@@ -20,6 +20,7 @@ from gwas_mpi.backend import Backend, open_backend
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io import ledger, parts
 from gwas_mpi.io.ledger import Ledger
+from gwas_mpi.io.memory import free_memory
 from gwas_mpi.io.output import OutputFolder
 from gwas_mpi.options.base import Options
 from gwas_mpi.options.common import Common, Splitting
@@ -65,6 +66,11 @@ class Session:
         if self.ranks.rank == 0:
             self._at_end.callback(shutil.rmtree, folder, ignore_errors=True)
         return folder
+
+    def free_memory(self, on_host: bool = False) -> int:
+        """Collective: the bytes that this rank may still take on its device."""
+        sharing = len(self.ranks.gather_on_node(None))
+        return (None if on_host else self.backend.free_memory(sharing)) or free_memory() // sharing
 
     def count(self, counts: dict[str, int], heading: str = "") -> None:
         """Logs and records how many samples or variants are left after each filter."""

@@ -22,7 +22,6 @@ from gwas_mpi.io import credible_sets, results
 from gwas_mpi.io.associations import read_associations
 from gwas_mpi.io.filters import filter_samples, filter_variants
 from gwas_mpi.io.genotypes import GenotypeFiles
-from gwas_mpi.io.memory import free_memory
 from gwas_mpi.io.output import SharedFiles, fingerprint
 from gwas_mpi.options import parse
 from gwas_mpi.options.common import Filters
@@ -115,10 +114,9 @@ class FinemapStep:
 
     def _check_memory(self) -> None:
         session = self._session
-        sharing = len(session.ranks.gather_on_node(None))
-        free = session.memory or session.backend.free_memory(sharing) or free_memory() // sharing
+        free = session.memory or session.free_memory()
         free, largest = min(session.ranks.gather(free)), max(self.jobs, key=self._bytes, default=None)
-        self._batch_bytes, self._baseline_bytes = min(_BATCH_BYTES, free // 2), free_memory() // sharing // 4
+        self._batch_bytes, self._baseline_bytes = min(_BATCH_BYTES, free // 2), session.free_memory(on_host=True) // 4
         if largest and self._bytes(largest) > free:
             raise GwasError(
                 f"the locus {largest.region} has {len(largest.variants):,} variants and needs "

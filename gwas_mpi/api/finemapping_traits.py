@@ -16,7 +16,7 @@ from gwas_mpi.io.output import read_record
 from gwas_mpi.io.samples import Samples
 from gwas_mpi.io.study import read_study
 from gwas_mpi.io.subset import SampleSubset
-from gwas_mpi.mixed.screening import MIN_DEGREES_OF_FREEDOM, unusable_traits, why_unusable
+from gwas_mpi.mixed.screening import MIN_DEGREES_OF_FREEDOM, report_unusable, unusable_traits, why_unusable
 from gwas_mpi.options.finemapping import Regions, Sources
 from gwas_mpi.traits import Trait
 
@@ -82,11 +82,7 @@ class AdjustedTraits:
         self._traits = {name: traits[name].take(self._samples) for name in names}
         self.failed = self._screen(study.covariate_names if study else [])
         self.names = [name for name in names if name not in self.failed]
-        if not self.names:
-            reasons = [f"{name}: {reason}" for name, reason in self.failed.items()]
-            raise GwasError(f"{model.path if model else options.pheno}: no trait can be analysed; {few(reasons, 2)}")
-        for name, reason in self.failed.items():
-            log.warning("%s is left out: %s", name, reason)
+        report_unusable(self.failed, len(names), model.path if model else options.pheno)
         for trait in (self._traits[name] for name in self.names if not self._traits[name].binary):
             if (far := np.abs(trait.less(np.zeros(1))).max() / np.nanstd(trait.values)) > _OUTLIER:
                 advice = "which can give false sets among rare genotypes; consider --inverse-normal"

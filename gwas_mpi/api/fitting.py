@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from gwas_mpi.api import summaries
-from gwas_mpi.api.loading import count_codes, load_genotypes, read_usable_study
+from gwas_mpi.api.loading import GenotypeLoader, read_usable_study
+from gwas_mpi.api.sizing import working_bytes
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.errors import few
@@ -27,7 +29,7 @@ from gwas_mpi.mixed.cavi import CoordinateAscent
 from gwas_mpi.mixed.ess import unrelated_samples
 from gwas_mpi.mixed.fit import GroupFitter, TraitFit
 from gwas_mpi.mixed.models import Optimiser
-from gwas_mpi.mixed.selection import group_traits, in_hla, modelled_variants, select_variants
+from gwas_mpi.mixed.selection import group_traits, in_hla, modelled_variants, passes_qc, select_variants
 from gwas_mpi.mixed.svi import StochasticAscent
 from gwas_mpi.options.common import Filters, Tables
 from gwas_mpi.options.gwas import Fitting
@@ -123,17 +125,16 @@ class FitStep:
         session, files, subset, samples = self._session, self._files, SampleSubset(keep), np.flatnonzero(keep)
         log.info("Fitting %s on %s samples", few([trait.name for trait in traits]), f"{len(samples):,}")
         names, chromosome = files.variants.chromosomes
+        n_models, options = min(session.backend.max_models, 64 * len(traits)), self._options
+        n_own = min(len(self._candidates), options.model_variants) // session.ranks.size
+        loader = GenotypeLoader(session, files, subset, working_bytes(n_models, len(samples), n_own))
+        is_wanted = partial(passes_qc, options=options) if len(self._candidates) <= options.model_variants else None
         with session.progress.stage("Checking variants"):
-            counts = checkpoints.kept(
-                "counts", lambda: {"codes": count_codes(session, files, self._candidates, subset)}
-            )["codes"]
-            selection = select_variants(counts, names, chromosome[self._candidates], self._options)
+            counts = checkpoints.kept("counts", lambda: {"codes": loader.count(self._candidates, is_wanted)})["codes"]
+            selection = select_variants(counts, names, chromosome[self._candidates], options)
         index = self._candidates[selection.index]
         with session.progress.stage("Reading genotypes"):
-            n_models = min(session.backend.max_models, 64 * len(traits))
-            genotypes = load_genotypes(
-                session, files, index, subset, selection.plan, n_models, self._options.engine == "svi"
-            )
+            genotypes = loader.load(index, selection.plan, minibatches=options.engine == "svi")
         excluded = in_hla(names, chromosome[index], files.variants.position.to_numpy()[index])
         covariates, kinship = self._study.covariates[:, keep], self._kinship.take(samples) if self._kinship else None
         background = study_background(

@@ -1,18 +1,17 @@
 """The variants of a penalised analysis, for one set of samples: chosen, put in order, and loaded."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from gwas_mpi.api.loading import count_codes, load_genotypes
+from gwas_mpi.api.loading import GenotypeLoader
 from gwas_mpi.backend.layout import MISSING, alt_mean, dosage_variance
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.filters import filter_variants
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.groups import read_groups
-from gwas_mpi.io.memory import free_memory
 from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.options.common import Filters
 from gwas_mpi.options.penalised import Candidates
@@ -50,10 +49,12 @@ class GenomeSource:
     def load(self, keep: np.ndarray, heading: str) -> Loaded:
         """For the samples that `keep` marks. Variants lie by chromosome, or by group, and else in the files' order."""
         session, subset = self._session, SampleSubset(keep)
+        working = _WORKING_BYTES + 3 * session.backend.workspace_bytes + _BYTES_A_SAMPLE * subset.n_samples
+        loader = GenotypeLoader(session, self._files, subset, working)
         with session.progress.stage("Checking variants"):
-            counts = count_codes(session, self._files, self._candidates, subset)
-        varies, usable = in_runs(dosage_variance, counts) > 0, in_runs(self._common_enough, counts)
-        left, usable = {"samples": subset.n_samples, "variants that vary": int(varies.sum())}, usable & varies
+            counts = loader.count(self._candidates, self._is_usable if self._group is None else None)
+        varies, usable = in_runs(dosage_variance, counts) > 0, in_runs(self._is_usable, counts)
+        left = {"samples": subset.n_samples, "variants that vary": int(varies.sum())}
         if not usable.any():
             raise TraitError("no variant that varies in its samples is left, after --min-maf and --min-mac")
         chosen = np.flatnonzero(usable)
@@ -64,26 +65,14 @@ class GenomeSource:
         plan = GroupedPlan(counts, np.zeros(len(index), np.int8), penalty)
         del chosen, order
         with session.progress.stage("Reading genotypes"):
-            budgeted = replace(session, memory=self._budget(subset) if session.memory is None else session.memory)
-            genotypes = load_genotypes(budgeted, self._files, index, subset, plan, 0, False)
+            genotypes = loader.load(index, plan)
         return Loaded(Genome(genotypes, penalty), index)
 
-    def _common_enough(self, counts: np.ndarray) -> np.ndarray:
+    def _is_usable(self, counts: np.ndarray) -> np.ndarray:
         alleles = 2 * (counts.sum(axis=1) - counts[:, MISSING])
         minor = np.rint(alleles / 2 * (1 - np.abs(1 - alt_mean(counts))))
-        return (minor >= self._options.min_mac) & (minor >= self._options.min_maf * alleles * (1 - 1e-12))
-
-    def _budget(self, subset: SampleSubset) -> int:
-        """A lasso keeps far less beside the genotypes than a mixed model does."""
-        sharing = len(self._session.ranks.gather_on_node(None))
-        free = self._session.backend.free_memory(sharing) or free_memory() // sharing
-        return max(
-            0,
-            int(0.95 * free)
-            - _WORKING_BYTES
-            - 3 * self._session.backend.workspace_bytes
-            - _BYTES_A_SAMPLE * subset.n_samples,
-        )
+        common = (minor >= self._options.min_mac) & (minor >= self._options.min_maf * alleles * (1 - 1e-12))
+        return common & (dosage_variance(counts) > 0)
 
     def _arrange(self, index: np.ndarray) -> tuple[np.ndarray, Penalty]:
         options = self._options

@@ -12,8 +12,8 @@ import numpy as np
 
 from gwas_mpi.api.frames import TraitTables
 from gwas_mpi.api.subjects import Analysis, Job
-from gwas_mpi.errors import GwasError, few
-from gwas_mpi.io.model_file import ModelReader
+from gwas_mpi.errors import GwasError
+from gwas_mpi.io.model_file import ModelReader, require_traits
 from gwas_mpi.io.study import Study
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.montecarlo.permutation import ALPHAS, Permutation, Segment, adjusted_p_values, thresholds
@@ -102,8 +102,7 @@ class _Model:
 
     def __init__(self, analysis: Analysis, path: Path, traits: Sequence[str]) -> None:
         self._reader = reader = ModelReader(path)
-        if absent := [name for name in traits if name not in reader.is_binary]:
-            raise GwasError(f"--traits: the model has no trait {few(absent)}; it has {few(list(reader.is_binary), 20)}")
+        require_traits(traits, reader.is_binary)
         analysis.use([reader.path], traits)
         self._row = np.where(analysis.samples, analysis.files.samples.find_in(reader.samples), -1)
         self._group_of = {name: group for group in map(reader.group, range(reader.n_groups)) for name in group.traits}
@@ -111,7 +110,7 @@ class _Model:
         for name in dict.fromkeys(traits or reader.is_binary):
             trait = reader.trait(name).trait
             found.append(replace(trait, values=np.append(trait.values, np.nan)[self._places(name)]))
-        self.study = Study(found, np.zeros((0, len(self._row))), [], {})
+        self.study = Study(found, np.zeros((0, len(self._row))), [], {}, reader.path)
 
     def _places(self, name: str) -> np.ndarray:
         """Where each genotyped sample is in the trait's group, or -1."""

@@ -1,10 +1,15 @@
-"""The memory that each job of a study should ask for: its main arrays, with a third to spare."""
+"""Memory: what a fit sets aside, and what each job of a study asks for (its main arrays, with a third to spare)."""
 
 from dataclasses import dataclass
 
 _PROGRAM = 600e6
 """Python, and Numba while it compiles."""
 _SPARE = 4 / 3
+
+
+def working_bytes(n_models: int, n_samples: int, n_variants: int) -> int:
+    """What a rank's fit of `n_models` at a time needs beside its genotypes."""
+    return 4 * (n_models * (10 * n_samples + 3 * n_variants) + 512 * n_variants) + 2**29
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,9 @@ class Sizes:
 
     def fit(self, n_ranks: int, gpu: bool, limit: int | None) -> float:
         """With a `gpu` the genotypes are on the card, and more models are fitted at a time."""
-        n_models, shard = min(64 * self.n_traits, 1280 if gpu else 256), self.n_model_variants / n_ranks
+        n_models, shard = min(64 * self.n_traits, 1280 if gpu else 256), self.n_model_variants // n_ranks
         genotypes = 0 if gpu else min(shard * self.n_samples / 4, limit or float("inf"))
-        # The same allowance as the loader's, or it would take the genotypes not to fit.
-        models = 4 * (n_models * (10 * self.n_samples + 3 * shard) + 512 * shard) + 2**29
+        models = working_bytes(n_models, self.n_samples, shard)
         return _PROGRAM + 1.12 * genotypes + _SPARE * (models + self._tables() + 400 * self.n_variants)
 
     def test(self) -> float:

@@ -24,7 +24,7 @@ from gwas_mpi.io.snapshots import StoredCheckpoints
 from gwas_mpi.io.study import Study, read_study
 from gwas_mpi.io.variants import Variants
 from gwas_mpi.kinship import Kinship
-from gwas_mpi.mixed.screening import unusable_traits
+from gwas_mpi.mixed.screening import report_unusable, unusable_traits
 from gwas_mpi.montecarlo.driver import Result, Routine, Subject, run_replicates
 from gwas_mpi.options.common import Filters, Genotypes, Tables
 from gwas_mpi.options.penalised import Candidates, Relatives
@@ -125,8 +125,8 @@ class Analysis:
         `relatives` and `ancestry` say whether the subjects need them. `kinship_of` gives a trait's own, if it is known.
         """
         session, self.failed = self.session, unusable_traits(study.traits, study.covariates, study.covariate_names)
-        if len(self.failed) == len(study.traits):
-            raise GwasError(f"no trait can be analysed; {few([f'{k}: {why}' for k, why in self.failed.items()], 2)}")
+        report_unusable(self.failed, len(study.traits), study.source)
+        screened_out = set(self.failed)
         by_samples: dict[bytes, list[int]] = {}
         for t, trait in enumerate(study.traits):
             if trait.name not in self.failed:
@@ -178,8 +178,8 @@ class Analysis:
                     self.failed |= {study.traits[t].name: str(error) for t in members}
             if is_whole and not written:
                 raise GwasError(f"no trait has results; {few([f'{k}: {why}' for k, why in self.failed.items()], 2)}")
-        for name, reason in self.failed.items():
-            log.warning("%s: %s", name, reason)
+        for name in (name for name in self.failed if name not in screened_out):
+            log.warning("%s: %s", name, self.failed[name])
         session.record["failed"] = self.failed
         return {
             suffix: {name: session.output.path / (stem + suffix) for name, stem in stems.items() if name in written}

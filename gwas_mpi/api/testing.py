@@ -21,7 +21,7 @@ from gwas_mpi.io.catalogue import list_units
 from gwas_mpi.io.filters import VariantFilter, filter_samples
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.ledger import Ledger
-from gwas_mpi.io.model_file import ModelReader
+from gwas_mpi.io.model_file import ModelReader, require_traits
 from gwas_mpi.io.output import fingerprint
 from gwas_mpi.io.study import read_sample_weights
 from gwas_mpi.io.subset import SampleSubset
@@ -62,8 +62,7 @@ class TestStep:
         """`is_binary` lists the model's traits, of which `traits`, or else all, are tested."""
         self._session, self._files, self._options = session, files, options
         self._layout = LAYOUTS[options.format](options.coding, options.genome_build)
-        if absent := [name for name in traits if name not in is_binary]:
-            raise GwasError(f"--traits: the model has no trait {few(absent)}; it has {few(list(is_binary), 20)}")
+        require_traits(traits, is_binary)
         names = results.file_names(list(is_binary), self._layout.suffix)
         self._names = {trait: names[trait] for trait in traits or is_binary}
         if options.weights and (binary := [trait for trait in self._names if is_binary[trait]]):
@@ -96,10 +95,16 @@ class TestStep:
             if len(wanted):
                 conditioned.append(run.take(np.flatnonzero(pc.is_in(run.rsid, wanted))))
             tally["listed"] += len(run)
-            return choose(run) & self._layout.can_hold(run)
+            kept, held = choose(run), self._layout.can_hold(run)
+            tally["unfit"] += int((kept & ~held).sum())
+            return kept & held
 
         self._units = list_units(self._files, chosen, self._layout.label, self._session.scratch(), ranks)
         self._counts |= {"variants to test from": sum(ranks.gather(tally["listed"])), **choose.counts(ranks)}
+        if n_unfit := sum(ranks.gather(tally["unfit"])):
+            self._counts[f"variants left out, whose place or alleles --format {self._options.format} cannot hold"] = (
+                n_unfit
+            )
         if not self._units:
             raise GwasError("--format ssf leaves no variants: it needs A, C, G and T, on human chromosomes")
         found = [run for own in ranks.gather([run for run in conditioned if len(run)]) for run in own]

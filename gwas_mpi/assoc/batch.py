@@ -12,9 +12,8 @@ from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.cpu.missing import MissingCalls
 from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane
 from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array
+from gwas_mpi.covariates import LEAST_LEFT
 
-LEAST_LEFT = 1e-3
-"""A variant has no result if the covariates leave less than this share of its variance."""
 _VALUES = {"additive": (2, 0, 1, 0), "dominant": (1, 0, 1, 0), "recessive": (1, 0, 0, 0)}
 """Of each code."""
 

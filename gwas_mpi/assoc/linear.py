@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from gwas_mpi.assoc.base import Associations, NullModel, Reading
-from gwas_mpi.assoc.batch import LEAST_LEFT, batch_of
+from gwas_mpi.assoc.batch import batch_of
 from gwas_mpi.assoc.columns import Bundle, Columns, SampleSets
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
-from gwas_mpi.covariates import orthonormal_basis, project_out, with_intercept
+from gwas_mpi.covariates import LEAST_LEFT, orthonormal_basis, project_out, with_intercept
 from gwas_mpi.traits import Trait
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gwas_mpi.backend.base import slices_for
-from gwas_mpi.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.covariates import orthonormal_basis, project_out, with_intercept
 from gwas_mpi.logistic import expit, fit_logistic
 from gwas_mpi.traits import Trait
 
@@ -54,8 +54,7 @@ class Baseline:
             basis = orthonormal_basis(with_intercept(covariates), weights) * observed
             residual = values - expit(predictor)
         else:
-            residual = trait.less(predictor)
-            residual -= (basis @ residual) @ basis
+            residual = project_out(trait.less(predictor), basis)
             spread = np.sqrt(residual @ residual / (observed.sum() - len(basis)))
             values, unit = residual / spread, spread / response
         n_slices = max(2, slices_for((residual * observed)[None], _PRECISION))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gwas_mpi.assoc.batch import LEAST_LEFT
+from gwas_mpi.covariates import LEAST_LEFT
 
 _LEAST = 1e-6
 

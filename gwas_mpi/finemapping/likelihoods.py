@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from gwas_mpi.covariates import project_out
 from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.evidence import Evidence, Root, logistic_evidence
 from gwas_mpi.finemapping.features import Features
@@ -43,8 +44,7 @@ class Likelihood(ABC):
 
     def fit_of(self, effects: np.ndarray) -> np.ndarray:
         """The fit of `effects` [2, n_variants]."""
-        values, basis = self.features.combine(effects), self.baseline.basis
-        return values - (basis @ (values * self.baseline.weights)) @ basis
+        return project_out(self.features.combine(effects), self.baseline.basis, self.baseline.weights)
 
     def score_test(self) -> Evidence:
         """The evidence without any effect, from the likelihood's slope and curvature there."""

@@ -1,11 +1,11 @@
 """What is reported of a locus: inclusion probabilities, effects and credible sets."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
 
+from gwas_mpi.distributions import normal_tails
 from gwas_mpi.finemapping.features import Features
 from gwas_mpi.finemapping.ibss import Ensemble, Fitted
 from gwas_mpi.finemapping.likelihoods import Likelihood
@@ -51,11 +51,7 @@ class Posterior:
     @property
     def neg_log_10_p_value(self) -> np.ndarray:
         """Of the marginal additive test."""
-        # Not through SciPy, whose import takes longer than most loci. Where erfc would underflow, its series is exact.
-        x = np.abs(self.z[0]) / np.sqrt(2)
-        near, far = np.fmin(x, 25), np.maximum(x, 25)
-        series = far**2 + np.log(far * np.sqrt(np.pi)) + 0.5 / far**2
-        return np.where(x < 25, np.abs(np.log(np.vectorize(math.erfc, [float])(near))), series) / np.log(10)
+        return normal_tails(np.abs(self.z[0]))
 
     @property
     def neg_log_10_p_genotypic(self) -> np.ndarray:

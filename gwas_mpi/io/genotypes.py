@@ -18,7 +18,7 @@ from gwas_mpi.io.bed import BedFile
 from gwas_mpi.io.bgen import BgenFile
 from gwas_mpi.io.chromosomes import natural_order
 from gwas_mpi.io.pgen import PgenFile
-from gwas_mpi.io.source import MAX_SAMPLES, GenotypeFile
+from gwas_mpi.io.source import LISTED, MAX_SAMPLES, GenotypeFile
 from gwas_mpi.io.store import NAME as STORE_NAME
 from gwas_mpi.io.store import StoreFile
 from gwas_mpi.io.subset import SampleSubset
@@ -63,6 +63,10 @@ class GenotypeFiles:
 
     def listing(self, number: int) -> Iterator[Located]:
         """The variants of one of the files, a bounded number at a time."""
+        if "variants" in vars(self):
+            low, high = np.searchsorted(self.variants.file.to_numpy(), [number, number + 1]).tolist()
+            yield from (self.variants.take(slice(i, min(i + LISTED, high))) for i in range(low, high, LISTED))
+            return
         for run in self.files[number].listing():
             yield replace(run, file=pa.array(np.full(len(run), number)))
 

@@ -1,13 +1,13 @@
 """model.h5: what step 1 leaves for step 2. docs/formats.md describes the layout."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from gwas_mpi.errors import GwasError
+from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io import chromosomes
 from gwas_mpi.io.hdf5 import Format, get_samples, get_text, put_samples, put_text
 from gwas_mpi.io.samples import Samples
@@ -90,6 +90,11 @@ class StoredGroup:
 
     def test_covariates(self, segment: int) -> np.ndarray:
         return np.vstack([self.covariates, self.loco_components[segment]])
+
+
+def require_traits(wanted: Sequence[str], present: Collection[str]) -> None:
+    if absent := [name for name in wanted if name not in present]:
+        raise GwasError(f"--traits: the model has no trait {few(absent)}; it has {few(list(present), 20)}")
 
 
 class ModelReader:

@@ -26,6 +26,8 @@ class Study:
     covariates: np.ndarray  # [n_covariates, n_samples], without an intercept
     covariate_names: list[str]
     counts: dict[str, int]
+    source: Path
+    """Of the traits."""
 
 
 def read_study(samples: Samples, options: Tables, allowed: np.ndarray | bool = True) -> Study:
@@ -54,7 +56,7 @@ def read_study(samples: Samples, options: Tables, allowed: np.ndarray | bool = T
     ]
     if options.inverse_normal:
         traits = [trait if trait.binary else trait.normal_scores() for trait in traits]
-    return Study(traits, np.nan_to_num(covariates), names, counts)
+    return Study(traits, np.nan_to_num(covariates), names, counts, options.pheno)
 
 
 def read_sample_weights(path: Path, samples: Samples) -> np.ndarray:

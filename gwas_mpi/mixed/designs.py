@@ -6,12 +6,10 @@ import numpy as np
 
 from gwas_mpi.backend.layout import BLOCK, CHUNK, UNIT, Array, pad_samples, padded
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.covariates import orthonormal_basis, whitener
+from gwas_mpi.covariates import LEAST_LEFT, orthonormal_basis, whitener
 from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.progress import Progress
 
-_LEAST_LEFT = 1e-3
-"""A variant is left out of a model if the covariates leave less than this share of its sum of squares."""
 _LD_CHUNKS = 32
 """Correlations only guide the steps of a fit, and these many chunks of samples do that as well as all."""
 
@@ -52,7 +50,7 @@ def make_designs(genotypes: GenotypeOperator, covariates: np.ndarray, weights: n
     squares = genotypes.dot_squares(weights, loadings[:, 0] * np.sqrt(totals))
     left = squares - np.einsum("dcv,dcv->dv", loadings, loadings)
     one_carrier = totals / (weights > 0).sum(axis=1, keepdims=True)
-    norm = np.sqrt(np.where((left > _LEAST_LEFT * squares) & (left > one_carrier / 4), left, 0))
+    norm = np.sqrt(np.where((left > LEAST_LEFT * squares) & (left > one_carrier / 4), left, 0))
     return Designs(covariates, weights, whiteners, loadings, norm.astype(np.float32))
 
 

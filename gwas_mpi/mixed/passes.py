@@ -22,7 +22,7 @@ _COARSE_PASSES = 8
 _SWINGING = -0.5
 """If two passes in a row move the predictor with a cosine below this, the model's steps are shortened."""
 _OVERSHOOT = 1.2
-_ALONG, _ACROSS = 0.5, 2.5
+_ALONG, _ACROSS = 0.5, 2.0
 """Tolerances by which a last pass may move along `Models.lost`, relative to that; and may then move in all."""
 
 

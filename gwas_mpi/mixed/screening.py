@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gwas_mpi.covariates import project_out, whitener, with_intercept
-from gwas_mpi.errors import few
+from gwas_mpi.errors import GwasError, few
 from gwas_mpi.logistic import expit, fit_logistic
 from gwas_mpi.traits import Trait
 
@@ -33,6 +33,14 @@ def unusable_traits(traits: Sequence[Trait], covariates: np.ndarray, names: Sequ
             dropped = [name for name, stays in zip(names, kept[1:], strict=True) if not stays]
             log.info("%s: dropped constant or collinear covariates %s", trait.name, few(dropped, 20))
     return failed
+
+
+def report_unusable(failed: dict[str, str], n_traits: int, source: object) -> None:
+    """Warns of each trait that `failed`, and stops if they all did. `source` is their file."""
+    if len(failed) == n_traits:
+        raise GwasError(f"{source}: no trait can be analysed; {few([f'{k}: {why}' for k, why in failed.items()], 2)}")
+    for name, reason in failed.items():
+        log.warning("%s is left out: %s", name, reason)
 
 
 def why_unusable(trait: Trait, basis: np.ndarray) -> str | None:

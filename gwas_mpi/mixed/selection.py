@@ -60,13 +60,24 @@ class Selection:
     counts: dict[str, int]
 
 
+def passes_qc(counts: np.ndarray, options: Fitting) -> np.ndarray:
+    """From code `counts` [n, 4]."""
+    frequency = alt_mean(counts) / 2
+    common = (np.minimum(frequency, 1 - frequency) >= options.model_maf) & (dosage_variance(counts) > 0)
+    return _called_often(counts, options) & common
+
+
+def _called_often(counts: np.ndarray, options: Fitting) -> np.ndarray:
+    return counts[:, MISSING] <= (1 - options.model_call_rate) * counts.sum(1) + 1e-9
+
+
 def select_variants(counts: np.ndarray, names: Sequence[str], chromosome: np.ndarray, options: Fitting) -> Selection:
     """QC and thinning, from each candidate's code `counts` [n, 4] and its `chromosome`, a place in `names`."""
-    frequency = alt_mean(counts) / 2
-    keep = counts[:, MISSING] <= (1 - options.model_call_rate) * counts.sum(1) + 1e-9
-    left = {"variants on modelled chromosomes": len(counts), "called often enough": int(keep.sum())}
-    keep &= (np.minimum(frequency, 1 - frequency) >= options.model_maf) & (dosage_variance(counts) > 0)
-    index = np.flatnonzero(keep)
+    left = {
+        "variants on modelled chromosomes": len(counts),
+        "called often enough": int(_called_often(counts, options).sum()),
+    }
+    index = np.flatnonzero(passes_qc(counts, options))
     left["common enough"] = len(index)
     index = index[np.argsort(chromosome[index], kind="stable")]
     if len(index) > options.model_variants:

@@ -17,6 +17,7 @@ import numpy as np
 from gwas_mpi.backend.layout import CHUNK, padded
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays, Checkpoints, Loop, with_prefix, without_prefix
+from gwas_mpi.covariates import project_out
 from gwas_mpi.mixed.designs import Designs
 from gwas_mpi.mixed.models import Models
 from gwas_mpi.mixed.trainer import Trainer
@@ -96,6 +97,5 @@ def adjusted_product(
     """X @ effects, less its part in each row's covariates."""
     product = genotypes.combine(effects, n_slices=3)
     for d in np.unique(design):
-        basis = designs.basis(d)
-        product[design == d] -= (product[design == d] @ (basis * designs.weights[d]).T) @ basis
+        product[design == d] = project_out(product[design == d], designs.basis(d), designs.weights[d])
     return product

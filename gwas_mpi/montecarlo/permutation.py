@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.covariates import LEAST_LEFT, orthonormal_basis, with_intercept
 from gwas_mpi.logistic import expit, fit_logistic
 from gwas_mpi.montecarlo.driver import Replicate, Subject
 from gwas_mpi.montecarlo.exchange import Exchange
@@ -15,8 +15,6 @@ from gwas_mpi.penalised.problem import Fit, Path
 from gwas_mpi.penalised.solver import solve
 
 ALPHAS = (0.1, 0.05, 0.01, 0.001)
-_LEAST_LEFT = 1e-3
-"""A variant has no statistic if the covariates leave less than this share of its variance."""
 _TIE = 1e-5
 _COARSE_STEP, _FINE_STEP = 0.95, 0.995
 _MAX_ENTRIES = 2_000
@@ -77,7 +75,7 @@ class Permutation:
             rows = np.vstack([residual, null.basis * null.weights])
             for place, sums in genome.moments(rows, null.weights, null.segment.within):
                 left = sums[-1] - (sums[1:-1] ** 2).sum(axis=0)
-                usable = (left > _LEAST_LEFT * sums[-1]) & (left > 1e-6)
+                usable = (left > LEAST_LEFT * sums[-1]) & (left > 1e-6)
                 found[:, place] = sums[0], usable / np.sqrt(np.maximum(left, 1e-6))
         scores, self._scale = genome.ranks.sum(found)
         return np.where(self._scale > 0, scores * self._scale, np.nan)

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import numba
 
-S, T = TypeVar("S"), TypeVar("T")
+S = TypeVar("S")
+T = TypeVar("T")
 
 
 def map_on_host(function: Callable[[S], T], items: Sequence[S]) -> list[T]:

@@ -94,7 +94,7 @@ def _add_cumulants(x: np.ndarray, p: np.ndarray, out: np.ndarray) -> int:
         sixth += term * square * (one - w * (np.float32(30) - np.float32(120) * w))
     for k, value in enumerate((second, third, fourth, fifth, sixth)):
         out[k] += value
-    return largest
+    return int(largest)
 
 
 @kernel

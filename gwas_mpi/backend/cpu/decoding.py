@@ -4,6 +4,8 @@ All arguments are addresses, byte strides or counts. Within a chunk of 256 sampl
 position 64 p + i holds sample 4 i + p, which is how shifting and masking 64 packed bytes yields them.
 """
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -25,10 +27,10 @@ from gwas_mpi.backend.cpu.emit import (
 from gwas_mpi.backend.cpu.isa import I8, I32, I64, broadcast, call, shuffle, splat
 
 
-def _unpack(b: ir.IRBuilder, first: ir.Value, second: ir.Value, size: int) -> list[ir.Value]:
+def _unpack(b: ir.IRBuilder, pair: Sequence[ir.Value], size: int) -> list[ir.Value]:
     """Alternates `size` bytes of each: from the low halves of every 16 bytes, and then from the high halves."""
     order = [i // 16 * 16 + i % 16 // (2 * size) * size + i % size + i // size % 2 * WIDTH for i in range(WIDTH)]
-    return [shuffle(b, first, second, [i + half for i in order]) for half in (0, 8)]
+    return [shuffle(b, pair[0], pair[1], [i + half for i in order]) for half in (0, 8)]
 
 
 @generated
@@ -44,8 +46,8 @@ def by_sample(b: ir.IRBuilder, *arguments: ir.Value) -> None:
         prefetch(b, at(b, row, 64))
     for first in range(0, 64, WIDTH):
         packed = [load(b, BYTES, at(b, row, first)) for row in rows]
-        halves = zip(_unpack(b, *packed[:2], 1), _unpack(b, *packed[2:], 1), strict=True)
-        merged = [b.bitcast(vector, WORDS) for half in halves for vector in _unpack(b, *half, 2)]
+        halves = zip(_unpack(b, packed[:2], 1), _unpack(b, packed[2:], 1), strict=True)
+        merged = [b.bitcast(vector, WORDS) for half in halves for vector in _unpack(b, half, 2)]
         for group in range(WIDTH // 4):  # of four bytes of each row
             for lanes in range(0, 16, LANES):
                 run, part = divmod((4 * first + 16 * group + lanes) // LANES, 4)
