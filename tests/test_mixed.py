@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 from scipy.special import expit
 from support import operator_for, read_bed, read_table, simulate
 
+from gwas_mpi.backend.cpu import CpuBackend
+from gwas_mpi.backend.cpu.pairs import KEYS, close_in_buckets
+from gwas_mpi.backend.layout import pack, padded
 from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.mixed import loco
-from gwas_mpi.mixed.background import study_background
+from gwas_mpi.mixed.background import DENSE, study_background
 from gwas_mpi.mixed.cavi import CoordinateAscent
 from gwas_mpi.mixed.designs import block_correlations, make_designs
 from gwas_mpi.mixed.ess import effective_share, unrelated_samples
@@ -20,6 +23,7 @@ from gwas_mpi.mixed.heritability import estimate_heritability, genotype_moments
 from gwas_mpi.mixed.models import Models, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
 from gwas_mpi.mixed.relatives import find_relatives
+from gwas_mpi.mixed.sample_bits import n_words, write_sample_bits
 from gwas_mpi.mixed.selection import group_traits, in_hla, select_variants
 from gwas_mpi.mixed.structure import distinct_components
 from gwas_mpi.mixed.svi import StochasticAscent
@@ -234,6 +238,67 @@ def test_relatives_are_found_and_ancestry_is_not_taken_for_kinship(tmp_path):
     assert (~true).sum() < 100  # of a million unrelated pairs
     assert kinship.values[degree == 1].mean() == pytest.approx(0.5, abs=0.02)
     assert kinship.values[degree == 2].mean() == pytest.approx(0.25, abs=0.02)
+
+
+@given(st.integers(1, 200), st.integers(1, 1300), st.integers(0, 99))
+def test_sample_bits_are_the_rows_transposed(n_variants, n_samples, seed):
+    rng = np.random.default_rng(seed)
+    codes, truth = rng.integers(4, size=(n_variants, n_samples)), rng.random((n_variants, 4)) < 0.5
+    out = np.empty((padded(n_samples), n_words(codes)), np.uint64)
+    write_sample_bits(pack(codes), truth, out, (1, out.shape[1]))
+    found = np.unpackbits(out.view(np.uint8), axis=1, bitorder="little")[:n_samples]
+    assert np.array_equal(found[:, :n_variants], np.take_along_axis(truth, codes, axis=1).T)
+    assert not found[:, n_variants:].any()
+
+
+@given(st.integers(1, 900), st.integers(1, 4), st.sampled_from([1, 30, 5000]), st.integers(0, 99))
+def test_a_round_finds_every_close_pair_within_a_bucket(n_samples, n_hashes, n_buckets, seed):
+    rng = np.random.default_rng(seed)
+    rows, out = rng.integers(2**64, size=(n_samples, 2), dtype=np.uint64), np.empty((n_samples**2, 2), np.int32)
+    keys = np.append(rng.integers(KEYS**n_hashes, size=n_buckets), -1).astype(np.int32)
+    keys = rng.choice(keys, n_samples)
+    found = np.zeros((n_samples, n_samples), int)
+    np.add.at(found, tuple(np.sort(out[: close_in_buckets(rows, keys, n_hashes, 55, out)], axis=1).T), 1)
+    close = np.triu(np.bitwise_count(rows[:, None] ^ rows).sum(axis=2) < 55, 1)
+    assert (found <= close).all()
+    assert (found >= close & (keys[:, None] == keys) & (keys >= 0)).all()
+
+
+def test_rounds_of_rare_alleles_find_the_relatives_that_all_pairs_do(tmp_path, monkeypatch):
+    cohort = Cohort(tmp_path, samples=1200, variants=16_000, populations=1, siblings=0.3, half_siblings=0.3)
+    expected = find_relatives(cohort.genotypes, cohort.everyone(), 0, Progress())
+    monkeypatch.setattr("gwas_mpi.mixed.relatives._LEAST_FOR_ROUNDS", 0)
+    monkeypatch.setattr("gwas_mpi.mixed.relatives._WORTHWHILE", np.inf)
+    monkeypatch.setattr(CpuBackend, "close_pairs", None)
+    found = find_relatives(cohort.genotypes, cohort.everyone(), 0, Progress())
+    kept = np.isin(expected.pairs @ [1200, 1], found.pairs @ [1200, 1])
+    assert np.array_equal(found.values, expected.values[kept])
+    assert kept[expected.values > 0.35].all()
+    assert kept[(expected.values > 0.18) & (expected.values < 0.35)].mean() > 0.95
+
+
+def test_ld_from_few_samples_is_not_trusted_for_a_group_that_they_miss(backend):
+    rng, n = np.random.default_rng(0), 2**14
+    dosages = rng.binomial(2, 0.3, (12, n)).astype(float)
+    dosages[1] = np.where(rng.random(n) < 0.7, dosages[0], dosages[1])
+    dosages[6:8] = dosages[6] * (np.arange(n) // 256 == 1)
+    covariate = dosages[2] + dosages[3] + rng.standard_normal(n)
+    genotypes = operator_for(dosages, np.arange(12) // 6, backend)
+    everyone = make_designs(genotypes, orthonormal_basis(with_intercept(covariate[None]), np.ones(n)), np.ones((1, n)))
+    found = backend.to_host(block_correlations(genotypes, everyone, Progress()))[:, :6, :6]
+    expected = np.corrcoef(reference.adjusted(dosages, covariate[None])[0])
+    assert 1e-3 < np.abs(found[0] - expected[:6, :6]).max() < 0.03
+    np.testing.assert_allclose(found[1], expected[6:, 6:], atol=1e-3)
+
+
+def test_many_samples_with_few_variants_are_not_taken_for_dense():
+    n = 40_000
+    dosages = np.random.default_rng(0).integers(3, size=(200, n)).astype(float)
+    genotypes = operator_for(dosages, np.arange(200) // 50)
+    everyone = make_designs(genotypes, np.full((1, n), n**-0.5), np.ones((1, n)))
+    about = (everyone, block_correlations(genotypes, everyone, Progress()), Kinship.unrelated(n), np.zeros(200, bool))
+    relatedness = [genotype_moments(genotypes, *about, seed, Progress()).relatedness for seed in range(5)]
+    assert max(relatedness) < DENSE
 
 
 def test_a_long_stretch_of_ld_is_not_taken_for_ancestry():

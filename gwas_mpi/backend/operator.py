@@ -80,11 +80,14 @@ class GenotypeOperator:
         return self.backend.to_device(pad_samples(rows))
 
     def _slabs(self, index: np.ndarray | None = None) -> Iterator[tuple[slice, Array, Array, Array]]:
-        """Runs of the variants `index` (default: all): their place in it, and their codes, tables and centres."""
-        for start in range(0, self.n_variants if index is None else len(index), SLAB):
-            place = slice(start, min(start + SLAB, self.n_variants if index is None else len(index)))
-            chosen = place if index is None else index[place]
-            on_device = place if index is None else self.backend.to_device(index[place])
+        """Runs of the ascending variants `index` (default: all): their place in it, codes, tables and centres."""
+        count, size = self.n_variants if index is None else len(index), SLAB
+        if index is not None:  # these rows are copied
+            size = int(np.clip(512 * self.backend.cells_at_a_time // self.n_samples // BLOCK * BLOCK, BLOCK, SLAB))
+        for start in range(0, count, size):
+            chosen = on_device = place = slice(start, min(start + size, count))
+            if index is not None and count < self.n_variants:
+                chosen, on_device = index[place], self.backend.to_device(index[place])
             yield place, self.rows(chosen), self.tables[on_device], self.centre[on_device]
 
     def dot(self, rows: np.ndarray, n_slices: int = 2, index: np.ndarray | None = None) -> np.ndarray:

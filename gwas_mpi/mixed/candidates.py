@@ -4,6 +4,7 @@ Relatives share rare alleles. A hash gives each sample the first rare allele tha
 samples agree with the probability J that an allele of either is carried by both. With relationship r and a share f of
 carriers, J = s / (2 - s) for s = r + (1 - r) f: at f = 3%, ten times more for half siblings than for strangers. A
 *round* compares only the samples that agree in several hashes, and there are enough rounds to bring relatives together.
+It looks at half of their bits first.
 """
 
 from collections.abc import Iterator
@@ -13,30 +14,53 @@ from functools import partial
 import numpy as np
 
 from gwas_mpi.backend.base import Backend
-from gwas_mpi.backend.cpu.pairs import bucket_keys, close_in_buckets
+from gwas_mpi.backend.cpu.pairs import bucket_keys, close_in_buckets, distances
 from gwas_mpi.backend.layout import aligned_empty
 from gwas_mpi.parallel import Ranks
 from gwas_mpi.parallel.threads import in_threads
 from gwas_mpi.progress import Progress
 
-PER_SAMPLE = 100
+_DEVIATIONS = 3.8
+_PER_SAMPLE = 100
 """The candidates that a screen should let through for a sample, at most."""
 _STRIPE = 2048
 _MEETINGS = 8
 """How often second-degree relatives are expected to share a bucket."""
-_SORTING_COST = 70
-"""Of bringing a sample to its bucket, in comparisons."""
+_SORTING_COST = 130
+"""Of bringing a sample to its bucket, in comparisons of half the bits."""
 _ROUNDS_AT_ONCE = 8
+_HALF_PASSES = 0.003
+"""The share of strangers whose other half is looked at too."""
 
 
-def among_all(backend: Backend, ranks: Ranks, bits: np.ndarray, limit: int, progress: Progress) -> Iterator[np.ndarray]:
-    """This rank's share of the pairs whose `bits` [n_words, n_samples] differ in under `limit`, a run at a time."""
-    n_samples, bits = bits.shape[1], backend.to_device(bits)
+@dataclass(frozen=True)
+class Screen:
+    """A pair passes if its `bits` differ in under `limit`."""
+
+    bits: np.ndarray  # uint64 [n_words, n_samples]
+    limit: int
+    strangers: np.ndarray  # int32 [n, 2]: random pairs
+
+    @staticmethod
+    def of(bits: np.ndarray, n_markers: int, rng: np.random.Generator) -> "Screen":
+        n_samples = bits.shape[1]
+        strangers = rng.integers(n_samples, size=(50_000, 2), dtype=np.int32)
+        strangers = strangers[strangers[:, 0] != strangers[:, 1]]
+        usual = distances(_by_sample(bits), strangers)
+        limit = np.median(usual) * (1 - _DEVIATIONS / np.sqrt(n_markers))
+        return Screen(
+            bits, int(min(limit, np.quantile(usual, np.clip(2 * _PER_SAMPLE / n_samples, 2e-4, 0.5)))), strangers
+        )
+
+
+def among_all(backend: Backend, ranks: Ranks, screen: Screen, progress: Progress) -> Iterator[np.ndarray]:
+    """This rank's share of the pairs that pass, a run at a time."""
+    n_samples, bits = screen.bits.shape[1], backend.to_device(screen.bits)
     stripes = [(start, min(start + _STRIPE, n_samples)) for start in range(0, n_samples, _STRIPE)]
     stripes = stripes[ranks.rank :: ranks.size][::-1]
     while stripes:
         start, stop = stripes.pop()
-        close = backend.close_pairs(bits, start, stop, limit, max(n_samples, 4 * PER_SAMPLE * _STRIPE))
+        close = backend.close_pairs(bits, start, stop, screen.limit, max(n_samples, 4 * _PER_SAMPLE * _STRIPE))
         if close is None:
             stripes += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
         else:
@@ -57,24 +81,28 @@ class Rounds:
         shared, (n_words, n_samples), plans = 0.25 + 0.75 * carriers, carried.shape, []
         agreement = shared / (2 - shared) * (1 - (1 - carriers) ** 128)
         for n_hashes in (2, 3, 4):
-            n_rounds = int(min(_MEETINGS / max(agreement, 1e-3) ** n_hashes, n_samples))
+            n_rounds = int(_MEETINGS / max(agreement, 0.1) ** n_hashes)
             hashes = rng.integers([n_words, n_words, 64], size=(max(n_rounds, 4), n_hashes, 3))
             sizes = [
                 np.unique(k[k >= 0], return_counts=True)[1] for k in map(partial(bucket_keys, carried), hashes[:4])
             ]
             one_round = np.mean([size @ size / 2 for size in sizes]) + _SORTING_COST * n_samples
-            plans.append(Rounds(carried, hashes, len(hashes) * one_round / (n_samples**2 / 2)))
+            plans.append(Rounds(carried, hashes, len(hashes) * one_round / n_samples**2))
         return min(plans, key=lambda plan: plan.cost)
 
-    def pairs(self, ranks: Ranks, bits: np.ndarray, limit: int, progress: Progress) -> Iterator[np.ndarray]:
+    def pairs(self, ranks: Ranks, screen: Screen, progress: Progress) -> Iterator[np.ndarray]:
         """Those of `among_all` that some round brings together. A pair may come in several runs."""
-        rows, mine = aligned_empty(bits.T.shape, np.uint64), self.hashes[ranks.rank :: ranks.size]
-        rows[:] = bits.T
+        halves = [_by_sample(screen.bits[half::2]) for half in range(2)]
+        limits = [int(np.quantile(distances(rows, screen.strangers), _HALF_PASSES)) for rows in halves]
+        mine = range(ranks.rank, len(self.hashes), ranks.size)
 
-        def one_round(hashes: np.ndarray, capacity: int = len(rows)) -> np.ndarray:
-            out = np.empty((capacity, 2), np.int32)
-            found = close_in_buckets(rows, bucket_keys(self.carried, hashes), len(hashes), limit, out)
-            return np.sort(out[:found], axis=1) if found <= capacity else one_round(hashes, found)
+        def one_round(number: int, capacity: int = screen.bits.shape[1]) -> np.ndarray:
+            out, keys = np.empty((capacity, 2), np.int32), bucket_keys(self.carried, self.hashes[number])
+            found = close_in_buckets(halves[number % 2], keys, self.hashes.shape[1], limits[number % 2], out)
+            if found > capacity:
+                return one_round(number, found)
+            out = out[:found]
+            return np.sort(out[distances(halves[0], out) + distances(halves[1], out) < screen.limit], axis=1)
 
         def some_rounds(start: int) -> np.ndarray:
             return distinct_pairs(np.concatenate([*map(one_round, mine[start : start + _ROUNDS_AT_ONCE])]))
@@ -83,6 +111,12 @@ class Rounds:
         for done, pairs in enumerate(in_threads(jobs, len(jobs)), 1):
             yield pairs
             progress.update(done, len(jobs))
+
+
+def _by_sample(bits: np.ndarray) -> np.ndarray:
+    rows = aligned_empty(bits.T.shape, np.uint64)
+    rows[:] = bits.T
+    return rows
 
 
 def distinct_pairs(pairs: np.ndarray) -> np.ndarray:

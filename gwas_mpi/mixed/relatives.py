@@ -10,20 +10,22 @@ import numba
 import numpy as np
 
 from gwas_mpi.backend.cpu.bits import popcount
-from gwas_mpi.backend.layout import HOM_ALT, HOM_REF, MISSING, UNIT
+from gwas_mpi.backend.layout import HOM_ALT, HOM_REF, MISSING, UNIT, padded
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.jit import kernel, parallel_kernel
+from gwas_mpi.jit import parallel_kernel
 from gwas_mpi.kinship import THIRD_DEGREE, Kinship
 from gwas_mpi.mixed import candidates
 from gwas_mpi.mixed.designs import Designs
+from gwas_mpi.mixed.sample_bits import n_words, write_sample_bits
 from gwas_mpi.progress import Progress
 from gwas_mpi.streams import stream
 
 _SCREEN_MARKERS, _MEASURE_MARKERS, _RARE_MARKERS = 2048, 4096, 4096
-_SCREEN_DEVIATIONS, _MEASURE_DEVIATIONS = 3.8, 4.0
+_DEVIATIONS = 4.0
 _FALSE_PAIRS = 0.03
 """For each sample, at most. Pairs grow with the square of the samples, so a larger cohort asks for more evidence."""
-_LEAST_FOR_ROUNDS = 50_000
+_LEAST_FOR_ROUNDS = 40_000
+_WORTHWHILE = 0.8
 _IDEAL_CARRIERS = 0.02
 
 
@@ -33,28 +35,23 @@ def find_relatives(genotypes: GenotypeOperator, everyone: Designs, seed: int, pr
     explained = 1 - ranks.concatenate(everyone.norm[0]) ** 2 / (n_samples * plan.variance)
     carriers = 1 - np.where(plan.mean <= 1, plan.counts[:, HOM_REF], plan.counts[:, HOM_ALT]) / n_samples
     uncalled = plan.counts[:, MISSING] / n_samples
-    screen = _best_of_each_stretch(-np.abs(carriers - 0.5) - 5 * (explained + uncalled), _SCREEN_MARKERS)
+    common = _best_of_each_stretch(-np.abs(carriers - 0.5) - 5 * (explained + uncalled), _SCREEN_MARKERS)
     merit = plan.variance - explained - 5 * uncalled
-    merit[screen] -= 0.2
+    merit[common] -= 0.2
     measure = _Measure(genotypes, _best_of_each_stretch(merit, _MEASURE_MARKERS), everyone.basis(0))
-    bits = _carrier_bits(genotypes, screen)
-
-    random_pairs = stream(seed, "pairs").integers(n_samples, size=(50_000, 2), dtype=np.int32)
-    random_pairs = random_pairs[random_pairs[:, 0] != random_pairs[:, 1]]
-    first, second = random_pairs.T.astype(np.intp, order="C")
-    distances = sum(np.bitwise_count(word[first] ^ word[second]).astype(np.int16) for word in bits)
-    limit = np.median(distances) * (1 - _SCREEN_DEVIATIONS / np.sqrt(len(screen)))
-    limit = int(min(limit, np.quantile(distances, np.clip(2 * candidates.PER_SAMPLE / n_samples, 2e-4, 0.5))))
-    background = 1.4826 * np.median(np.abs(measure(random_pairs[:5000])))
-    deviations = max(_MEASURE_DEVIATIONS, -NormalDist().inv_cdf(2 * _FALSE_PAIRS / n_samples))
+    screen = candidates.Screen.of(_carrier_bits(genotypes, common), len(common), stream(seed, "pairs"))
+    background = 1.4826 * np.median(np.abs(measure(screen.strangers[:5000])))
+    deviations = max(_DEVIATIONS, -NormalDist().inv_cdf(2 * _FALSE_PAIRS / n_samples))
     least = max(THIRD_DEGREE, deviations * background)
 
-    runs = candidates.among_all(genotypes.backend, ranks, bits, limit, progress)
+    runs = candidates.among_all(genotypes.backend, ranks, screen, progress)
     rounds = _rounds(genotypes, carriers - uncalled, seed)
-    found = np.zeros((0, 2), np.int32)
-    for close in rounds.pairs(ranks, bits, limit, progress) if rounds else runs:
-        found = candidates.distinct_pairs(np.concatenate([found, close[measure(close) > least]]))
-    pairs = candidates.distinct_pairs(ranks.concatenate(found))
+    found = [np.zeros((0, 2), np.int32)]
+    for close in rounds.pairs(ranks, screen, progress) if rounds else runs:
+        if rounds:  # close relatives meet again and again
+            close = close[~np.isin(close.view(np.int64)[:, 0], np.concatenate(found).view(np.int64), True)]
+        found.append(close[measure(close) > least])
+    pairs = candidates.distinct_pairs(ranks.concatenate(np.concatenate(found)))
     return Kinship(measure(np.arange(n_samples, dtype=np.int32).repeat(2).reshape(-1, 2)), pairs, measure(pairs))
 
 
@@ -68,14 +65,16 @@ def _rounds(genotypes: GenotypeOperator, carriers: np.ndarray, seed: int) -> can
     # A hash finds an allele as often as it is carried.
     usual = np.average(carriers[rare], weights=carriers[rare])
     rounds = candidates.Rounds.cheapest(_carrier_bits(genotypes, rare), usual, stream(seed, "hashes"))
-    return rounds if rounds.cost < 0.8 else None
+    return rounds if rounds.cost < _WORTHWHILE else None
 
 
 def _carrier_bits(genotypes: GenotypeOperator, markers: np.ndarray) -> np.ndarray:
     """uint64 [n_words, n_samples]: who carries the minor allele."""
     plan = genotypes.plan
     carries = _whole_dosages(plan.tables[markers]) != np.where(plan.mean[markers] <= 1, 0, 2)[:, None]
-    return np.ascontiguousarray(_sample_bits(genotypes.gather_rows(markers), carries)[:, : genotypes.n_samples])
+    bits = np.empty((n_words(markers), padded(genotypes.n_samples)), np.uint64)
+    write_sample_bits(genotypes.gather_rows(markers), carries, bits, (bits.shape[1], 1))
+    return np.ascontiguousarray(bits[:, : genotypes.n_samples])
 
 
 def _best_of_each_stretch(merit: np.ndarray, count: int) -> np.ndarray:
@@ -94,7 +93,9 @@ class _Measure:
     def __init__(self, genotypes: GenotypeOperator, markers: np.ndarray, basis: np.ndarray) -> None:
         backend, codes = genotypes.backend, genotypes.gather_rows(markers)
         dosages = _whole_dosages(genotypes.plan.tables[markers])
-        self._bits = np.stack([_sample_bits(codes, dosages > level).T for level in (0, 1)], axis=1).copy()
+        self._bits = bits = np.empty((4 * codes.shape[1], 2, n_words(markers)), np.uint64)
+        for level in (0, 1):
+            write_sample_bits(codes, dosages > level, bits.ravel()[level * bits.shape[2] :], (1, bits[0].size))
         codes, tables, rows = backend.to_device(codes), backend.to_device(dosages), genotypes.upload(basis)
         loadings = backend.dot(codes, tables, backend.to_digits(rows, 3))
         fitted = backend.xp.zeros(rows.shape, np.float32)
@@ -110,25 +111,6 @@ class _Measure:
         out = np.empty(len(pairs))
         _products(self._bits, self._low_rank, np.ascontiguousarray(pairs), out)
         return out * self._scale
-
-
-def _sample_bits(codes: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """uint64 [n_words, n_samples (padded)], one bit a variant: truth[variant, the sample's code]."""
-    out = np.zeros((-(-len(codes) // 64), 4 * codes.shape[1]), np.uint64)
-    tables = truth @ np.array([1, 2, 4, 8], np.uint64)
-    _transpose(codes.view(np.uint64), tables, out)
-    return out
-
-
-@kernel
-def _transpose(words: np.ndarray, tables: np.ndarray, out: np.ndarray) -> None:
-    for start in range(0, words.shape[1], 64):  # 16 KB of `out` at a time
-        for j in range(len(words)):
-            table, place, row, target = tables[j], np.uint64(j % 64), words[j], out[j // 64]
-            for w in range(start, min(start + 64, len(row))):
-                word, samples = row[w], target[32 * w :]
-                for i in range(len(target) // len(row)):  # 32; as a constant it is unrolled instead of vectorised
-                    samples[i] |= (table >> (word >> np.uint64(2 * i) & np.uint64(3)) & np.uint64(1)) << place
 
 
 @parallel_kernel

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from gwas_mpi.backend.cpu import tiles
-from gwas_mpi.backend.cpu.bits import trailing_zeros
+from gwas_mpi.backend.cpu.bits import popcount, trailing_zeros
 from gwas_mpi.backend.cpu.emit import fetch
 from gwas_mpi.backend.cpu.products import aligned_bytes
 from gwas_mpi.backend.cpu.tiles import PAIR_COLUMNS, PAIR_ROWS
@@ -12,7 +12,6 @@ from gwas_mpi.jit import kernel, parallel_kernel
 
 KEYS = 128
 """The values of one hash: which of two words' bits is the first that is set."""
-_N_PAIRS = PAIR_ROWS * PAIR_COLUMNS
 _SPAN = 512
 _AHEAD = 8
 
@@ -22,32 +21,34 @@ def _compare(own: np.ndarray, names: np.ndarray, columns: tuple, limit: int, out
     """Adds to `out` the close pairs of each of `names` with the later ones of PAIR_COLUMNS others, and counts them.
 
     `own` has the bits of `names` as rows, and PAIR_ROWS more. `columns` has the others' bits as columns, their names,
-    how many places they start after the first row, and scratch for the distances.
+    how many places they start after the first row, and scratch for a tile's marks.
     """
-    others, other_names, gap, distance = columns
+    others, other_names, gap, marks = columns
     n_words = own.shape[1]
     for low in range(0, len(names), PAIR_ROWS):
         rows = np.int64(own.ctypes.data) + 8 * n_words * low
-        tiles.distances((rows, others.ctypes.data, n_words, distance.ctypes.data))
-        for cell in range(_N_PAIRS if distance[_N_PAIRS] < limit else 0):
-            i, j = low + cell // PAIR_COLUMNS, cell % PAIR_COLUMNS
-            if distance[cell] < limit and i < min(gap + j, len(names)) and j < len(other_names):
-                if found < len(out):
-                    out[found, 0], out[found, 1] = names[i], other_names[j]
-                found += 1
+        tiles.close_cells((rows, others.ctypes.data, n_words, limit, marks.ctypes.data))
+        for i in range(low, min(low + PAIR_ROWS, len(names))):
+            mark = marks[i - low]
+            while mark:
+                j, mark = trailing_zeros(mark), mark & mark - np.uint64(1)
+                if i < gap + j and j < len(other_names):
+                    if found < len(out):
+                        out[found, 0], out[found, 1] = names[i], other_names[j]
+                    found += 1
     return found
 
 
 @kernel
 def _scratch(n_words: int) -> tuple[np.ndarray, np.ndarray]:
     others = aligned_bytes(8 * n_words * PAIR_COLUMNS).view(np.uint64).reshape(n_words, PAIR_COLUMNS)
-    return others, np.empty(_N_PAIRS + 1, np.int64)
+    return others, np.empty(PAIR_ROWS, np.uint64)
 
 
 @kernel
 def _scan(bits: np.ndarray, start: int, stop: int, limit: int, task: int, n_tasks: int, out: np.ndarray) -> int:
     (n_words, n_samples), found = bits.shape, 0
-    (others, distance), names = _scratch(n_words), np.arange(n_samples, dtype=np.int32)
+    (others, marks), names = _scratch(n_words), np.arange(n_samples, dtype=np.int32)
     own = np.zeros((stop - start + PAIR_ROWS, n_words), np.uint64)
     for w in range(n_words):
         for i in range(start, stop):
@@ -56,7 +57,7 @@ def _scan(bits: np.ndarray, start: int, stop: int, limit: int, task: int, n_task
         for w in range(n_words):
             for j in range(PAIR_COLUMNS):
                 others[w, j] = bits[w, min(first + j, n_samples - 1)]
-        columns = (others, names[first : first + PAIR_COLUMNS], first - start, distance)
+        columns = (others, names[first : first + PAIR_COLUMNS], first - start, marks)
         found = _compare(own, names[start : min(stop, first + PAIR_COLUMNS)], columns, limit, out, found)
     return found
 
@@ -66,6 +67,25 @@ def close_pairs(bits: np.ndarray, start: int, stop: int, limit: int, out: np.nda
     """Thread t counts its pairs in found[t], and writes those that fit to out[t]."""
     for task in numba.prange(len(out)):
         found[task] = _scan(bits, start, stop, limit, np.int64(task), len(out), out[task])
+
+
+@kernel
+def _fetch_row(rows: np.ndarray, row: int) -> None:
+    for word in range(0, rows.shape[1], 8):
+        fetch((np.int64(rows.ctypes.data) + 8 * (rows.shape[1] * row + word),))
+
+
+@kernel
+def distances(rows: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """In how many bits the `rows` [n_samples, n_words] of each pair differ."""
+    out = np.zeros(len(pairs), np.int64)
+    for p in range(len(pairs)):
+        for sample in pairs[min(p + _AHEAD, len(pairs) - 1)]:
+            _fetch_row(rows, sample)
+        first, second = rows[pairs[p, 0]], rows[pairs[p, 1]]
+        for w in range(len(first)):
+            out[p] += popcount(first[w] ^ second[w])
+    return out
 
 
 @kernel
@@ -105,7 +125,7 @@ def close_in_buckets(rows: np.ndarray, keys: np.ndarray, n_hashes: int, limit: i
     Writes those that fit to `out`. Pairs of neighbouring buckets may be among them.
     """
     order, n_words, found, start = _by_bucket(keys, n_hashes), rows.shape[1], 0, 0
-    (others, distance), own = _scratch(n_words), np.zeros((0, n_words), np.uint64)
+    (others, marks), own = _scratch(n_words), np.zeros((0, n_words), np.uint64)
     while start < len(order):
         stop = min(start + _SPAN, len(order))
         while stop < len(order) and keys[order[stop]] == keys[order[stop - 1]]:
@@ -114,9 +134,7 @@ def close_in_buckets(rows: np.ndarray, keys: np.ndarray, n_hashes: int, limit: i
         if len(own) < len(names) + PAIR_COLUMNS:
             own = np.zeros((2 * len(names) + PAIR_COLUMNS, n_words), np.uint64)
         for i in range(len(names)):
-            ahead = np.int64(rows.ctypes.data) + 8 * n_words * order[min(start + i + _AHEAD, len(order) - 1)]
-            for line in range(0, 8 * n_words, 64):
-                fetch((ahead + line,))
+            _fetch_row(rows, order[min(start + i + _AHEAD, len(order) - 1)])
             source, target = rows[names[i]], own[i]
             for w in range(n_words):
                 target[w] = source[w]
@@ -127,7 +145,7 @@ def close_in_buckets(rows: np.ndarray, keys: np.ndarray, n_hashes: int, limit: i
             for j in range(PAIR_COLUMNS):
                 for w in range(n_words):
                     others[w, j] = own[first + j, w]
-            columns = (others, names[first : first + PAIR_COLUMNS], first - low, distance)
+            columns = (others, names[first : first + PAIR_COLUMNS], first - low, marks)
             found = _compare(own[low:], names[low : first + PAIR_COLUMNS], columns, limit, out, found)
         start = stop
     return found

@@ -169,12 +169,12 @@ def dot_words(b: ir.IRBuilder, n_columns: int, *arguments: ir.Value) -> None:
 
 
 @generated
-def distances(b: ir.IRBuilder, *arguments: ir.Value) -> None:
-    """out[row, column] (int64): in how many bits two samples differ, and after them the least of those.
+def close_cells(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+    """Sets bit `column` of out[row] (int64) if those two samples differ in under `limit` bits.
 
     `own` is [PAIR_ROWS, n_words], and `others` is [n_words, PAIR_COLUMNS].
     """
-    own, others, n_words, out = arguments
+    own, others, n_words, limit, out = arguments
     lanes, n_vectors = WIDTH // 8, PAIR_COLUMNS // (WIDTH // 8)
     kind = ir.VectorType(I64, lanes)
     sums = [cgutils.alloca_once_value(b, splat(I64, lanes, 0)) for _ in range(PAIR_ROWS * n_vectors)]
@@ -184,8 +184,9 @@ def distances(b: ir.IRBuilder, *arguments: ir.Value) -> None:
             word = broadcast(b, load(b, I64, at(b, own, (n_words, 8 * row), (loop.index, 8))), lanes)
             for column, cell in zip(columns, sums[row * n_vectors :], strict=False):
                 b.store(b.add(b.load(cell), call(b, f"llvm.ctpop.v{lanes}i64", kind, b.xor(word, column))), cell)
-    least = b.load(sums[0])
-    for i, cell in enumerate(sums):
-        store(b, b.load(cell), at(b, out, WIDTH * i))
-        least = call(b, f"llvm.smin.v{lanes}i64", kind, least, b.load(cell))
-    store(b, call(b, f"llvm.vector.reduce.smin.v{lanes}i64", I64, least), at(b, out, WIDTH * len(sums)))
+    for row in range(PAIR_ROWS):
+        marks = I64(0)
+        for v, cell in enumerate(sums[row * n_vectors : (row + 1) * n_vectors]):
+            close = b.bitcast(b.icmp_signed("<", b.load(cell), broadcast(b, limit, lanes)), ir.IntType(lanes))
+            marks = b.or_(marks, b.shl(b.zext(close, I64), I64(lanes * v)))
+        store(b, marks, at(b, out, 8 * row))
