@@ -27,22 +27,33 @@ def test_siblings_and_ancestry_do_not_inflate(families):
     assert min(summary.variance_ratio for summary in families[1].traits.values()) > 1.05
 
 
-def test_effects_are_unbiased_and_more_precise_than_plain_regression(families):
-    study, result = families
+def slope_and_gains(study, result, n_populations):
+    """Of estimated on true marginal effects; and each trait's chi-square at its causes, over plain regression's."""
     (dosages, chromosome), truth = read_bed(study.geno[0]), read_table(study.effects)
-    population = read_table(study.samples)["population"] == np.arange(2)[:, None]
+    population = read_table(study.samples)["population"] == np.arange(n_populations - 1)[:, None]
     x = reference.adjusted(reference.centred(dosages), population)[0]
     squares, moments, gains = (x * x).sum(axis=1), np.zeros(2), []
     for (trait, path), y in zip(result.tables.items(), value_columns(study.pheno), strict=True):
         table, effects = read_table(path), np.zeros(len(x))
         effects[np.isin(table["rsid"], truth["rsid"][truth["trait"] == trait])] = truth["beta"][truth["trait"] == trait]
-        for own in (chromosome == c for c in "13579"):
+        for own in (chromosome == c for c in np.unique(chromosome) if int(c) % 2):
             marginal = x[own] @ (effects[own] @ x[own]) / np.maximum(squares[own], 1e-9)
             moments += np.nansum(squares[own] * marginal * [table["beta"][own], marginal], axis=1)
         plain = reference.score_test(dosages[effects != 0], y, np.vstack([population, value_columns(study.covar)]))[1]
         gains.append(np.nanmean(z_scores(path)[effects != 0] ** 2) / np.nanmean(plain**2))
-    assert moments[0] / moments[1] == pytest.approx(1, abs=0.03)
+    return moments[0] / moments[1], gains
+
+
+def test_effects_are_unbiased_and_more_precise_than_plain_regression(families):
+    slope, gains = slope_and_gains(*families, 3)
+    assert slope == pytest.approx(1, abs=0.03)
     assert np.mean(gains[::2]) > 1.1  # although plain regression is inflated here
+
+
+def test_adjusting_for_ancestry_keeps_the_effects_whole_when_markers_are_few(tmp_path):
+    design = {"samples": 2000, "variants": 4400, "populations": 4, "fst": 0.05, "siblings": 0}
+    study, result = analyse(tmp_path, **design, n_traits=16)
+    assert slope_and_gains(study, result, 4)[0] == pytest.approx(1, abs=0.025)
 
 
 def test_heritability_and_sparsity_are_learned(families):

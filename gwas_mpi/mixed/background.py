@@ -13,7 +13,13 @@ from gwas_mpi.kinship import Kinship
 from gwas_mpi.mixed.designs import Designs, block_correlations, make_designs
 from gwas_mpi.mixed.heritability import Moments, genotype_moments
 from gwas_mpi.mixed.relatives import find_relatives
-from gwas_mpi.mixed.structure import dense_components, distinct_components, loco_components
+from gwas_mpi.mixed.structure import (
+    dense_components,
+    distinct_components,
+    effects_freed_of_ld,
+    loco_components,
+    plain_effects,
+)
 from gwas_mpi.progress import Progress
 
 DENSE = 0.05
@@ -79,8 +85,11 @@ def study_background(
         # In a dense cohort a component is partly one chromosome's own haplotypes, and as a covariate it would hide
         # their signal. So the model absorbs the components, and the tests adjust for versions that leave it out.
         components = distinct[:n_dominant] if dense else distinct
-        leading = dense_components(genotypes, basis, seed) if dense else components
-        per_segment = loco_components(genotypes, leading)
+        per_segment = np.zeros((genotypes.plan.n_segments + 1, 0, genotypes.n_samples), np.float32)
+        if dense:
+            per_segment = loco_components(genotypes, plain_effects(genotypes, dense_components(genotypes, basis, seed)))
+        elif len(components):
+            per_segment = loco_components(genotypes, effects_freed_of_ld(genotypes, components, everyone, correlations))
         if len(components) < len(distinct):
             everyone = make_designs(genotypes, np.vstack([basis, components]), ones)
             correlations = block_correlations(genotypes, everyone, progress)

@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.covariates import project_out
+from gwas_mpi.mixed.designs import Designs
+from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.streams import stream
 
 MAX_DISTINCT, _MAX_DENSE = 16, 64
@@ -11,6 +14,7 @@ _CHEAP_SHARE = 0.1
 _SPARE = 8
 """Further directions in the subspace, for convergence."""
 _ITERATIONS = 4
+_RIDGE = 0.1
 _MARKERS = 4096
 _SAMPLES_PER_COMPONENT = 50
 _DISTINCT, _DOMINANT = 3.0, 10.0
@@ -58,16 +62,39 @@ def distinct_components(genotypes: GenotypeOperator, basis: np.ndarray, seed: in
     return distinct, int((margin[even] > _DOMINANT).sum())
 
 
-def loco_components(genotypes: GenotypeOperator, components: np.ndarray) -> np.ndarray:
-    """float32 [n_segments + 1, n, n_samples]: `components` rebuilt without each segment, and lastly from them all.
+def plain_effects(genotypes: GenotypeOperator, components: np.ndarray) -> np.ndarray:
+    """[n, n_variants]: the effects that rebuild `components`, up to a factor."""
+    return genotypes.dot(components) / genotypes.plan.variance[genotypes.shard]
+
+
+def effects_freed_of_ld(
+    genotypes: GenotypeOperator, components: np.ndarray, designs: Designs, correlations: Array
+) -> np.ndarray:
+    """The same, but a stretch of LD counts once. `designs` and its `correlations` adjust for the components.
+
+    A plain component counts it many times over. Adjusting for that leaves the stretch's noise in a trait that follows
+    ancestry, where it looks like signal, and takes away part of the stretch's true signal.
+    """
+    scale = np.sqrt(genotypes.n_samples * designs.inverse_square_norm(0))
+    loadings, correlations = genotypes.dot(components) * scale, genotypes.backend.to_host(correlations)
+
+    def solve(i: int) -> None:
+        own = loadings[:, genotypes.blocks[i]]
+        own[:] = np.linalg.solve(
+            correlations[i, : own.shape[1], : own.shape[1]] + _RIDGE * np.eye(own.shape[1]), own.T
+        ).T
+
+    map_on_host(solve, range(len(correlations)))
+    return loadings * scale
+
+
+def loco_components(genotypes: GenotypeOperator, effects: np.ndarray) -> np.ndarray:
+    """float32 [n_segments + 1, n, n_samples]: components rebuilt without each segment, and lastly from them all.
 
     A component's noise is made of the variants themselves. Adjusting for it leaves that noise in a trait that follows
     ancestry, where it looks like signal; adjusting for these as well takes out the tested segment's part.
     """
-    if not len(components):
-        return np.zeros((genotypes.plan.n_segments + 1, 0, genotypes.n_samples), np.float32)
-    loadings = genotypes.dot(components) / genotypes.plan.variance[genotypes.shard]
-    parts = genotypes.combine_by_segment(loadings.astype(np.float32))
+    parts = genotypes.combine_by_segment(effects.astype(np.float32))
     whole = parts.sum(axis=0)
     return np.concatenate([whole - parts, whole[None]]) / len(genotypes.plan)
 
