@@ -39,14 +39,18 @@ class NoTruth:
 
 
 def compare(job, truth, peers, work):
-    tools = {"gwas-mpi": gwas_mpi} | {
-        name: installed_peers()[name] for name in peers if name != "BOLT-LMM" or not job.binary
-    }
+    """Ours runs before and after each peer, so that a machine whose speed drifts favours neither."""
     gwas_mpi(job.first(1), work / "warm-up")  # fills the disk cache and Numba's
-    outcomes = {name: tool(job, work / name.replace(" ", "")) for name, tool in tools.items()}
-    ours, judge, rows = outcomes["gwas-mpi"], truth or NoTruth(list(outcomes.values())), []
+    outcomes, ratios = {"gwas-mpi": (ours := gwas_mpi(job, work / "ours"))}, {"gwas-mpi": 1}
+    seconds = [sum(ours.seconds)]
+    for name in (name for name in peers if name != "BOLT-LMM" or not job.binary):
+        outcomes[name] = installed_peers()[name](job, work / name.replace(" ", ""))
+        seconds += gwas_mpi(job, work / "ours").seconds
+        ratios[name] = sum(outcomes[name].seconds) / np.mean(seconds[-2:])
+    print(f"Ours took {np.round(seconds, 1).tolist()} s", file=sys.stderr)
+    ours.seconds[:], judge, rows = [np.mean(seconds)], truth or NoTruth(list(outcomes.values())), []
     for name, found in outcomes.items():
-        figures = [sum(found.seconds), sum(found.seconds) / sum(ours.seconds), found.peak_mb]
+        figures = [sum(found.seconds), ratios[name], found.peak_mb]
         figures += [np.nanmean(judge.power(ours) / judge.power(found)), judge.null_means(found).mean()]
         figures += [truth.slopes(found).mean() if truth and not job.binary else np.nan]
         label = f"{len(job.traits)} {'binary' if job.binary else 'quantitative'}"

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gwas_mpi.backend.layout import unpack
 from gwas_mpi.options.simulation import CohortDesign
 from gwas_mpi.simulation import loci
 from gwas_mpi.simulation.cohort import draw_pedigree, genotype_rows
-from gwas_mpi.simulation.loci import unpack
 from gwas_mpi.streams import stream
 
 N_SAMPLES, N_CAUSAL, POPULATION = 5_000, 5, 260_000

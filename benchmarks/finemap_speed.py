@@ -16,7 +16,8 @@ from finemap_loci import cohort_rows
 from tools import Job, Outcome
 
 import gwas_mpi
-from gwas_mpi.simulation.loci import draw_genetic, draw_outcome, unpack
+from gwas_mpi.backend.layout import unpack
+from gwas_mpi.simulation.loci import draw_genetic, draw_outcome
 
 METHODS = ("susie", "auto", "esnn")
 SHAPES = [

@@ -19,7 +19,7 @@ import susier
 from finemap_loci import Scenario, draw_studies, score
 
 import gwas_mpi
-from gwas_mpi.simulation.loci import unpack
+from gwas_mpi.backend.layout import unpack
 
 H2 = (0.05, 0.1, 0.4)
 OUTCOMES = (("continuous", 0), ("logistic", 0.5), ("threshold", 0.1))

@@ -7,7 +7,6 @@ of disk. `--toy` takes tiny sizes, to check this script on the host emulation: i
 """
 
 import argparse
-import json
 import shutil
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from tools import read_table
+from tools import read_table, stage_seconds
 
 import gwas_mpi
 
@@ -83,10 +82,6 @@ def products(work, toy):
     call(sys.executable, ROOT / "benchmarks/kernels.py", *arguments)
 
 
-def stages(folder):
-    return json.loads((folder / "run.json").read_text())["seconds"]
-
-
 def step2(work, toy):
     samples, variants, traits = (200, 40, 2) if toy else (500_000, 66_000, 32)
     design = {"samples": samples, "variants": variants, "chromosomes": 2, "n_traits": traits, "n_covariates": 10}
@@ -95,7 +90,7 @@ def step2(work, toy):
     gwas_mpi.test(
         no_model=True, geno=study.geno, pheno=study.pheno, covar=study.covar, out=out, device="cuda", quiet=True
     )
-    rate = variants / stages(out)["Testing variants"]
+    rate = variants / stage_seconds(out)["Testing variants"]
     print(f"Step 2, {samples:,} samples, {traits} traits: {rate:,.0f} variants/s (target 20,000)")
     shutil.rmtree(work / "wide")
 
@@ -114,7 +109,7 @@ def step1(work, toy):
         gwas_mpi.fit(
             geno=study.geno, pheno=study.pheno, covar=study.covar, traits=traits, out=out, device="cuda", quiet=True
         )
-        seconds = {name: round(value, 1) for name, value in stages(out).items()}
+        seconds = {name: round(value, 1) for name, value in stage_seconds(out).items()}
         loaded = seconds["Total"] - seconds[LOADING[0]] - seconds[LOADING[1]]
         print(
             f"Step 1, {samples:,} x {variants:,}, {label}: {loaded:.0f} s once loaded (target {target}); {seconds}",

@@ -1,19 +1,18 @@
 """The lasso's time and memory, beside adelie where that can do the job.
 
     python benchmarks/lasso_speed.py --work DIR path|stability --adelie PYTHON
-    python benchmarks/lasso_speed.py --work DIR paper|shapes
+    python benchmarks/lasso_speed.py --work DIR paper
 
 PYTHON is the interpreter of an environment with adelie and bed-reader.
 """
 
 import argparse
-import json
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from tools import Job, Outcome, read_bim, read_table, simulate
+from tools import Job, Outcome, read_bim, read_table, simulate, stage_seconds
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from lasso_reference import Objective, standardised
@@ -23,12 +22,6 @@ REFERENCE = {"samples": 20_000, "variants": 44_000, "n_covariates": 9, "n_traits
 PAPER = {"samples": 9_641, "variants": 1_047_986, "n_covariates": 9, "n_traits": 1, "prevalence": 0.5, "seed": 1}
 PAPER |= {"polygenicity": 2e-5, "h2": 0.1, "siblings": 0}
 LIKELIHOODS = {"Y1": "linear", "Y2": "logistic"}
-SHAPES = {
-    "1,000 x 2,000": {"samples": 1000, "variants": 2000},
-    "20,000 x 44,000": {},
-    "100,000 x 22,000": {"samples": 100_000, "variants": 22_000},
-    "2,000 x 440,000": {"samples": 2000, "variants": 440_000, "polygenicity": 1e-4},
-}
 
 
 def study(folder, **design):
@@ -45,7 +38,7 @@ def ours(command, job, folder, *options, launcher=()):
     outcome.launch(
         [*launcher, sys.executable, "-m", "gwas_mpi", command, *inputs, *settings, "--out", folder], job, folder
     )
-    return outcome, json.loads((folder / "run.json").read_text())["seconds"]
+    return outcome, stage_seconds(folder)
 
 
 def adelie(python, job, folder, *options):
@@ -137,17 +130,8 @@ def paper(options):
         )
 
 
-def shapes(options):
-    commands = ("lasso", "stability", "permute", "bootstrap")
-    row("Samples x variants", *commands)
-    for name, design in SHAPES.items():
-        folder = options.work / (name.replace(" ", "").replace(",", "") if design else "reference")
-        job = replace(study(folder, **REFERENCE | design), traits=["Y2"])
-        row(name, *(ours(command, job, options.work / "ours")[0].seconds[0] for command in commands))
-
-
 def main():
-    jobs = {job.__name__: job for job in (path, stability, paper, shapes)}
+    jobs = {job.__name__: job for job in (path, stability, paper)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--work", type=Path, required=True)

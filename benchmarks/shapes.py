@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from measures import Truth
-from tools import Outcome, gwas_mpi_command, read_table, simulate
+from tools import Outcome, gwas_mpi_command, read_table, simulate, stage_seconds
 
 import gwas_mpi
 
@@ -24,6 +24,7 @@ SHAPES = {
     "widest": {"samples": 500_000, "variants": 22_000},
     "base": {"samples": 5_000, "variants": 50_000},
     "samples-x10": {"samples": 50_000, "variants": 50_000},
+    "widest-over-10": {"samples": 50_000, "variants": 22_000},
     "5-traits": {"samples": 2_000, "variants": 10_000, "n_traits": 5},
     "50-traits": {"samples": 2_000, "variants": 10_000, "n_traits": 50},
     "1000-traits": {"samples": 2_000, "variants": 10_000, "n_traits": 1000},
@@ -59,6 +60,7 @@ def main():
     options = parser.parse_args()
     commands, work = list(dict.fromkeys(["run", *options.commands])), options.work
     print("| Shape |", " | ".join(commands), "| Peak MB of run | Null mean | Slowest stage of run |")
+    print("|---" * (len(commands) + 4) + "|")
     for name in options.shapes:
         design = {"n_traits": 1} | SHAPES[name]
         job = simulate(work / "study", **design).first(design["n_traits"], options.threads)
@@ -67,13 +69,16 @@ def main():
             form = ["--make-pgen"] if name == "pgen" else ["--export", "bgen-1.2", "bits=8", "ref-first"]
             subprocess.run(["plink2", "--bfile", geno, *form, "--silent", "--out", work / "g"], check=True)
             geno = work / f"g.{name}"
+        with Path(geno if geno.suffix else f"{geno}.bed").open("rb") as file:
+            while file.read(2**24):  # into the disk cache
+                pass
         for command in commands:
             given, outcome, out = options_of(command, job, geno, work / "run"), Outcome(), work / command
             words = [f"--{key.replace('_', '-')}" + f"={value}" * (value is not True) for key, value in given.items()]
             outcome.launch(gwas_mpi_command(command, job, out, *words), job, out)
             cells.append(f"{outcome.seconds[0]:.1f}")
             if command == "run":
-                whole, stages = outcome, json.loads((out / "run.json").read_text())["seconds"]
+                whole, stages = outcome, stage_seconds(out)
             if not options.no_api:
                 function, start = getattr(gwas_mpi, command), time.perf_counter()
                 function(**given, out=work / "api", threads=job.threads, device="cpu", quiet=True, overwrite=True)

@@ -1,5 +1,6 @@
 """Runs programs as whole processes on simulated files, and reads their results into one form."""
 
+import json
 import os
 import subprocess
 import sys
@@ -84,6 +85,10 @@ def read_table(path, delimiter="\t", names=None):
     options = (pyarrow.csv.ReadOptions(column_names=names), pyarrow.csv.ParseOptions(delimiter=delimiter))
     table = pyarrow.csv.read_csv(path, *options, pyarrow.csv.ConvertOptions(column_types=text))
     return {name: table[name].to_numpy() for name in table.column_names}
+
+
+def stage_seconds(folder):
+    return json.loads((folder / "run.json").read_text())["seconds"]
 
 
 def read_bim(prefix):

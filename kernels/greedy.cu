@@ -49,7 +49,7 @@ __device__ __forceinline__ Step member_step(double b, double g, double h, double
     return {effect, gain_of(effect, b, g, h, l1) - l2 * growth / (new_radius + radius)};
 }
 
-extern "C" __global__ void __launch_bounds__(128)
+extern "C" __global__ void __launch_bounds__(128, 4)
     descend(const float* __restrict__ hessian, const i64* offsets, const int* edges, const int* __restrict__ size,
             const double* __restrict__ shares, const int* models, const double* settings, double* state, double* work,
             int* first_of, int n_coordinates, int max_updates) {

@@ -46,7 +46,9 @@ def test_the_tutorial_finds_what_it_says(public, tmp_path):
     for t, trait in enumerate(["CD8", "MCH"]):
         n, h2, lambda_gc, lead, chromosome = re.search(rf"^\| {trait} \| (.*) \|$", text, re.M)[1].split(" | ")
         top = loci["trait"].tolist().index(trait)
-        assert (n, lead, int(chromosome)) == (f"{summary['n'][t]:,.0f}", loci["rsid"][top], loci["chromosome"][top])
+        assert (n, int(chromosome)) == (f"{summary['n'][t]:,.0f}", loci["chromosome"][top])
+        tests = read_table(tmp_path / f"results/{trait}.assoc.tsv.gz")  # near copies take turns to lead
+        assert tests["neg_log_10_p_value"][tests["rsid"] == lead].item() > loci["neg_log_10_p_value"][top] - 0.5
         assert (summary["h2"][t], shown["lambda_gc"][t]) == pytest.approx((float(h2), float(lambda_gc)), rel=0.12)
     assert f"λ GC of {read_table(tmp_path / 'plain/report.tsv')['lambda_gc'][0]:.1f}" in text
     assert loci["base_pair_location"].min() > 0  # variants without a position join the loci that they tag

@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 import gwas_mpi
 from gwas_mpi import GwasError
 from gwas_mpi.finemapping.effects import DOMINANCE
-from gwas_mpi.finemapping.loci import Genome
+from gwas_mpi.finemapping.loci import Positions
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 METHODS = ("susie", "auto", "esnn")
@@ -233,7 +233,7 @@ def test_bad_arrays_are_refused(change, message):
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(-9, 300)), min_size=1, max_size=60), st.integers(1, 30))
 def test_windows_and_hits_divide_the_genome(variants, size):
     chromosome, position = np.array(variants).T
-    genome = Genome(chromosome, position, np.ones(len(variants), bool))
+    genome = Positions(chromosome, position, np.ones(len(variants), bool))
     windows = genome.windows(size)
     assert sorted(np.concatenate(windows)) == list(range(len(variants)))
     assert all(len(window) <= size and np.ptp(chromosome[window]) == 0 for window in windows)

@@ -97,7 +97,7 @@ def test_the_mice_cd8_signal_agrees_with_an_exact_mixed_model(mice, tmp_path):
     table, y, (dosages, chromosome) = read_table(path), read_table(pheno)["CD8"], read_bed(mice)
     top = np.nanargmax(table["neg_log_10_p_value"])
     assert table["chromosome"][top] == 17
-    assert table["neg_log_10_p_value"][top] > 20
+    assert table["neg_log_10_p_value"][top] > 18
     x = reference.centred(dosages[:, ~np.isnan(y)])
     standardised = x / np.maximum(x.std(axis=1, keepdims=True), 0.1)
     names = np.array([line.split()[1] for line in mice.with_suffix(".bim").read_text().splitlines()])

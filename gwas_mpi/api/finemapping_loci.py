@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gwas_mpi.finemapping.loci import Genome
+from gwas_mpi.finemapping.loci import Positions
 from gwas_mpi.io import chromosomes
 from gwas_mpi.io.variants import Variants
 from gwas_mpi.options.finemapping import Regions
@@ -38,7 +38,7 @@ def list_jobs(
 ) -> list[Job]:
     """In the genome's order, so that traits with the same locus are together. `kept` has applied any `--region`."""
     names, chromosome = variants.chromosomes
-    genome = Genome(chromosome, variants.position.to_numpy(), kept)
+    genome = Positions(chromosome, variants.position.to_numpy(), kept)
     size, jobs = options.windows or len(variants), list[tuple[tuple[int, ...], Job]]()
     loci = list(genome.widened(size, round(options.margin * size)))
     for trait in traits:
@@ -56,7 +56,7 @@ def list_jobs(
 
 
 def _hits(
-    variants: Variants, genome: Genome, table: pa.Table, trait: str, limit: float
+    variants: Variants, genome: Positions, table: pa.Table, trait: str, limit: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Their chromosomes and positions. They need not be among `variants`, unless their position is unknown."""
     table = table.filter(pc.greater(table["neg_log_10_p_value"], -np.log10(limit)))

@@ -95,16 +95,14 @@ class TestStep:
             if len(wanted):
                 conditioned.append(run.take(np.flatnonzero(pc.is_in(run.rsid, wanted))))
             tally["listed"] += len(run)
-            kept, held = choose(run), self._layout.can_hold(run)
-            tally["unfit"] += int((kept & ~held).sum())
+            kept = choose(run)
+            tally["unfit"] += int((kept & ~(held := self._layout.can_hold(run))).sum())
             return kept & held
 
         self._units = list_units(self._files, chosen, self._layout.label, self._session.scratch(), ranks)
         self._counts |= {"variants to test from": sum(ranks.gather(tally["listed"])), **choose.counts(ranks)}
-        if n_unfit := sum(ranks.gather(tally["unfit"])):
-            self._counts[f"variants left out, whose place or alleles --format {self._options.format} cannot hold"] = (
-                n_unfit
-            )
+        if sum(ranks.gather(tally["unfit"])):
+            self._counts["variants whose place and alleles suit --format"] = sum(u.n_variants for u in self._units)
         if not self._units:
             raise GwasError("--format ssf leaves no variants: it needs A, C, G and T, on human chromosomes")
         found = [run for own in ranks.gather([run for run in conditioned if len(run)]) for run in own]

@@ -51,6 +51,14 @@ def pack(codes: np.ndarray) -> np.ndarray:
     return wide[:, 0::4] | wide[:, 1::4] << 2 | wide[:, 2::4] << 4 | wide[:, 3::4] << 6
 
 
+def unpack(rows: np.ndarray, n_samples: int) -> np.ndarray:
+    """int8 ALT counts [n, n_samples] of packed `rows`; -1 is missing."""
+    call = np.empty(4, np.int8)
+    call[[HOM_REF, HET, HOM_ALT, MISSING]] = 0, 1, 2, -1
+    table = call[np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3]
+    return table.view(np.uint32)[rows, 0].view(np.int8)[:, :n_samples]
+
+
 def alt_mean(counts: np.ndarray) -> np.ndarray:
     """The mean ALT dosage of the called samples, from counts [..., 4] of each code; 0 where none is called."""
     called = counts.sum(-1) - counts[..., MISSING]

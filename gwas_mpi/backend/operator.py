@@ -85,7 +85,9 @@ class GenotypeOperator:
         if index is not None:  # these rows are copied
             size = int(np.clip(512 * self.backend.cells_at_a_time // self.n_samples // BLOCK * BLOCK, BLOCK, SLAB))
         for start in range(0, count, size):
-            chosen = on_device = place = slice(start, min(start + size, count))
+            place = slice(start, min(start + size, count))
+            chosen: Array = place
+            on_device: Array = place
             if index is not None and count < self.n_variants:
                 chosen, on_device = index[place], self.backend.to_device(index[place])
             yield place, self.rows(chosen), self.tables[on_device], self.centre[on_device]

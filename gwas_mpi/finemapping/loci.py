@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 
-class Genome:
+class Positions:
     """The variants that `kept` marks. One of unknown position (under 1) lies at the one before it in the file."""
 
     def __init__(self, chromosome: np.ndarray, position: np.ndarray, kept: np.ndarray) -> None:

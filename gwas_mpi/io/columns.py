@@ -31,7 +31,7 @@ def map_runs(path: Path, kinds: Kinds, reduce: Callable[[pa.Table], T]) -> list[
         n_runs = 1 + path.stat().st_size // _BYTES
         parsers = _parquet_runs(path, kinds) if path.suffix == ".parquet" else _text_runs(path, kinds, n_runs)
         jobs = (lambda parse=parse: reduce(parse()) for parse in parsers)
-        return list(in_threads(jobs, n_runs, lambda: None))
+        return list(in_threads(jobs, n_runs))
     except _DAMAGE as error:
         raise GwasError(f"{path}: damaged, or not a table of gwas-mpi ({error})") from error
 
@@ -88,7 +88,7 @@ def _pieces(path: Path, n_runs: int) -> Iterator[bytes]:
     with path.open("rb") as file:
         opening = file.read(16)
     if opening[:4] == END_OF_FILE[:4] and opening[10:] == END_OF_FILE[10:16]:
-        yield from in_threads((partial(_inflate, blocks) for blocks in _bgzf_blocks(path)), n_runs, lambda: None)
+        yield from in_threads((partial(_inflate, blocks) for blocks in _bgzf_blocks(path)), n_runs)
     else:
         with pa.input_stream(path) as stream:
             yield from iter(partial(stream.read, 3 * _BYTES), b"")

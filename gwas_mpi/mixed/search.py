@@ -22,6 +22,8 @@ _ROUNDS = 4
 _HELD_OUT = 2000
 """Samples to hold out, if a tenth is fewer: a small cohort holds out up to `_MAX_FOLDS` fifths in turn."""
 _MAX_FOLDS = 3
+Step = tuple[str, bool]
+"""A field of the prior, and whether it goes up."""
 _STEPS = [(name, up) for name in ("sparsity", "exponent", "h2") for up in (False, True)]
 
 
@@ -58,7 +60,7 @@ def search_priors(
 
     trials = {t: _first_priors(outcomes.binary, h2[t]) for t in range(n_traits)}
     tried = {(t, prior) for t, priors in trials.items() for prior in priors}
-    best, steps = dict[int, Choice](), dict[int, list[tuple[str, bool]]]()
+    best, steps = dict[int, Choice](), dict[int, list[Step]]()
     for _ in range(1 + _ROUNDS):
         listed = [(t, prior, fold) for t, priors in trials.items() for prior in priors for fold in range(n_folds)]
         if not listed:
@@ -75,8 +77,7 @@ def search_priors(
             gains = _gains(losses, has_incumbent=t in best)
             winner = int(gains.argmax())
             r2 = 1 - float(losses[winner].sum()) / max(null_loss[t], 1e-30)
-            # Only the steps that gained are tried again, now from the winner.
-            onward = [step for step, gain in zip(steps[t], gains[1:], strict=True) if gain > 0] if t in best else _STEPS
+            onward = _onward(steps[t], gains[1:]) if t in best else _STEPS
             best[t] = Choice(models.take(members[winner]), held_out[t], r2)
             fresh = {prior: step for step in onward if (t, prior := _moved(own[winner], *step)) not in tried}
             tried.update((t, prior) for prior in fresh)
@@ -90,6 +91,12 @@ def search_priors(
 def _first_priors(binary: bool, h2: float) -> list[Prior]:
     grid = _BINARY_GRID if binary else [(a, round(float(np.clip(h2, 0.05, 0.8)), 2)) for a in SPARSITIES]
     return [Prior(sparsity, _FIRST_EXPONENT, share) for sparsity, share in grid]
+
+
+def _onward(steps: Sequence[Step], gains: np.ndarray) -> list[Step]:
+    """What to try from a round's winner: the steps that gained, and the exponent's, whose gain theirs may hide."""
+    gained = [step for step, gain in zip(steps, gains, strict=True) if gain > 0]
+    return gained + [step for step in _STEPS if step[0] == "exponent" and gained and step[0] not in dict(gained)]
 
 
 def _gains(losses: np.ndarray, has_incumbent: bool) -> np.ndarray:

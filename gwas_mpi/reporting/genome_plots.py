@@ -42,7 +42,7 @@ def spans_of(track: Track) -> Spans:
     }
 
 
-class Genome:
+class GenomeAxis:
     """Chromosomes end to end, and then a column for any unplaced variants."""
 
     def __init__(self, spans: Spans, unplaced: bool = False) -> None:
@@ -57,7 +57,7 @@ class Genome:
         self._ticks += [(self._end + self._extra / 2, "?")] * unplaced
 
     @classmethod
-    def of(cls, track: Track) -> "Genome":
+    def of(cls, track: Track) -> "GenomeAxis":
         return cls(spans_of(track), bool((track.position(track.edges[:-1]) <= 0).any()))
 
     def x(self, track: Track, rows: np.ndarray) -> np.ndarray:
@@ -95,7 +95,7 @@ class Genome:
 
 def manhattan(trait: str, track: Track, loci: Loci, threshold: float, plot_of: Mapping[int, int]) -> Drawing:
     """`plot_of` gives the number of the locus plot that shows a lead."""
-    drawing, genome = Drawing(f"Manhattan plot of {trait}", WIDTH, 360), Genome.of(track)
+    drawing, genome = Drawing(f"Manhattan plot of {trait}", WIDTH, 360), GenomeAxis.of(track)
     drawing.heading(trait, f"{words.counted(len(track), 'variant')}, {words.counted(len(loci), 'locus', 'loci')}")
     most = max(float(track.value.max()), threshold + 0.5)
     panel = Panel.of_p_values(drawing, (62, 36, WIDTH - 14, 312), genome.limits, most, knee=20)
@@ -139,7 +139,7 @@ def loci_of_traits(traits: Sequence[tuple[str, Sequence[Row]]], spans: Sequence[
     whole: Spans = {}
     for name, (first, last) in (item for own in spans for item in own.items()):
         whole[name] = min(first, whole.get(name, (first, last))[0]), max(last, whole.get(name, (first, last))[1])
-    drawing, genome = Drawing("The loci of each trait", WIDTH, 84 + 22 * len(traits)), Genome(whole)
+    drawing, genome = Drawing("The loci of each trait", WIDTH, 84 + 22 * len(traits)), GenomeAxis(whole)
     left = 30 + 6.6 * max(len(short(name)) for name, _ in traits)
     panel = Panel(drawing, (left, 36, WIDTH - 14, drawing.height - 48), genome.limits, (len(traits) - 0.5, -0.5))
     for name in list(genome.offset)[::2]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF
+from gwas_mpi.backend.layout import unpack
 from gwas_mpi.io import chromosomes
 from gwas_mpi.reporting.loci import Linkage, Loci, r2_with
 from gwas_mpi.reporting.track import HASH_BITS, Row, Track
@@ -95,8 +95,8 @@ def region_r2(track: Track, region: Region, linkage: Linkage | None, most: int) 
 
 def genotype_means(packed: np.ndarray, values: np.ndarray) -> np.ndarray:
     """[3, 3]: the count, mean and standard error of `values`, at 0, 1 and 2 effect alleles of one packed row."""
-    codes = (packed[:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3).ravel()[: len(values)]
-    groups = (values[(codes == code) & ~np.isnan(values)] for code in (HOM_REF, HET, HOM_ALT))
+    calls = unpack(packed[None], len(values))[0]
+    groups = (values[(calls == count) & ~np.isnan(values)] for count in range(3))
     return np.array(
         [
             (len(g), g.mean(), g.std(ddof=1) / np.sqrt(len(g))) if len(g) >= LEAST_GROUP else (len(g), np.nan, np.nan)

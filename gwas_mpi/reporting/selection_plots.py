@@ -21,7 +21,7 @@ from gwas_mpi.reporting.drawing import (
     Text,
     short,
 )
-from gwas_mpi.reporting.genome_plots import Genome
+from gwas_mpi.reporting.genome_plots import GenomeAxis
 from gwas_mpi.reporting.panel import Panel, padded
 from gwas_mpi.reporting.track import Row, Track
 
@@ -78,7 +78,7 @@ def lasso_path(trait: str, steps: Sequence[Row], effects: pa.Table, key: np.ndar
 
 
 def selection(trait: str, track: Track, summary: Row) -> Drawing:
-    drawing, genome = Drawing(f"Selection probabilities of {trait}", WIDTH, 330), Genome.of(track)
+    drawing, genome = Drawing(f"Selection probabilities of {trait}", WIDTH, 330), GenomeAxis.of(track)
     stable = words.counted(summary["n_stable"], "stable variant")
     drawing.heading(trait, f"{stable} in {summary['replicates']:,} half-samples")
     panel = Panel(drawing, (62, 52, WIDTH - 14, 282), genome.limits, (0, 1.1))

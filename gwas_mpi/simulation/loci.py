@@ -2,19 +2,10 @@
 
 import numpy as np
 
-from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, MISSING
 from gwas_mpi.errors import GwasError
 
 LEAST_MAF = 0.025
 """Of a causal variant."""
-
-
-def unpack(rows: np.ndarray, n_samples: int) -> np.ndarray:
-    """int8 calls [n_variants, n_samples] of packed `rows`; -1 is missing."""
-    call = np.empty(4, np.int8)
-    call[[HOM_REF, HET, HOM_ALT, MISSING]] = 0, 1, 2, -1
-    table = call[np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3]
-    return table.view(np.uint32)[rows, 0].view(np.int8)[:, :n_samples]
 
 
 def draw_effects(counts: np.ndarray, inheritance: str, rng: np.random.Generator) -> np.ndarray:

@@ -4,9 +4,9 @@ import numpy as np
 
 from gwas_mpi.api.designs import Truth
 from gwas_mpi.api.loading import count_codes
-from gwas_mpi.backend.layout import alt_mean
+from gwas_mpi.backend.layout import alt_mean, unpack
 from gwas_mpi.errors import GwasError
-from gwas_mpi.finemapping.loci import Genome
+from gwas_mpi.finemapping.loci import Positions
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.options.simulation import TraitDesign
@@ -24,7 +24,7 @@ def draw(
     """Effects are on a liability of variance 1. Ancestry, family and covariates add nothing to it."""
     variants, n_samples, everyone = files.variants, len(files.samples), SampleSubset(np.ones(len(files.samples), bool))
     names, chromosome = variants.chromosomes
-    genome = Genome(chromosome, variants.position.to_numpy(), np.ones(len(variants), bool))
+    genome = Positions(chromosome, variants.position.to_numpy(), np.ones(len(variants), bool))
     frequency = alt_mean(count_codes(session, files, np.arange(len(variants)), everyone)) / 2
     common = np.minimum(frequency, 1 - frequency) >= loci.LEAST_MAF
     windows = [window for window in genome.windows(design.locus_size) if common[window].sum() >= design.locus_effects]
@@ -39,7 +39,7 @@ def draw(
     for t in range(design.n_traits):
         rng, window = stream(session.seed, "locus", t), windows[order[t % len(order)]]
         causal = np.sort(rng.choice(window[common[window]], design.locus_effects, replace=False))
-        calls = loci.unpack(files.read(causal, everyone), n_samples)
+        calls = unpack(files.read(causal, everyone), n_samples)
         values, genetic[t] = loci.draw_genetic(calls, design.inheritance, design.h2, rng)
         effects[t, causal], prevalence = values[:, 2] / 2, design.prevalence[t % len(design.prevalence)]
         trait = loci.draw_outcome(genetic[t], design.h2, design.link, prevalence, rng)
