@@ -275,6 +275,7 @@ def test_the_ssf_and_regenie_texts(shuffled):
     lines = dict(line.split(": ", 1) for line in path.with_name(path.name + "-meta.yaml").read_text().splitlines())
     assert json.loads(lines["data_file_md5sum"]) == hashlib.md5(path.read_bytes()).hexdigest()
     assert (json.loads(lines["trait_description"]), lines["genome_assembly"]) == (["a/b"], '"GRCh38"')
+    assert "49 variants whose place and alleles suit --format" in (path.parent / "run.log").read_text()
     assert "1 variants with no result for y" in (path.parent / "run.log").read_text()
     header, *rows = (
         line.split(" ") for line in gzip.decompress(shuffled("regenie")["y"].read_bytes()).decode().splitlines()
