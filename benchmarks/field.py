@@ -89,8 +89,8 @@ def other_methods(name, options):
     scripts = []
     if name == "sparse" and has(options.adelie, "-c", "import adelie"):
         scripts += [["lasso_speed.py", job, "--adelie", options.adelie] for job in ("path", "stability")]
-    if name == "sparse" and has("Rscript", "-e", "library(glmnet)"):
-        scripts.append(["lasso_accuracy.py", "--cvxpy", options.adelie])
+    if name == "sparse" and has("Rscript", "-e", "library(glmnet)") and has(options.cvxpy, "-c", "import cvxpy"):
+        scripts.append(["lasso_accuracy.py", "--cvxpy", options.cvxpy])
     if name == "finemap" and has("Rscript", "-e", "library(susieR)"):
         scripts.append(["finemap_speed.py"])
     for script, *arguments in scripts:
@@ -108,7 +108,8 @@ def main():
     parser.add_argument("--samples", type=int, default=20_000)
     parser.add_argument("--variants", type=int, default=44_000)
     parser.add_argument("--prevalence", type=float, default=0.3)
-    parser.add_argument("--adelie", default=sys.executable, help="a Python with adelie, bed-reader and cvxpy")
+    parser.add_argument("--adelie", default=sys.executable, help="a Python with adelie and bed-reader")
+    parser.add_argument("--cvxpy", default=sys.executable, help="a Python that has it")
     for name in ("--geno", "--pheno", "--covar", "--figure"):
         parser.add_argument(name, type=Path)
     options = parser.parse_args()

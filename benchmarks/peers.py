@@ -69,13 +69,14 @@ def kvik(job, folder):
 
 
 def bolt(job, folder):
+    """Its effects are of another model than its statistics, so they are left out."""
     outcome, covariates = Outcome(), [f"--qCovarCol={name}" for name in list(read_table(job.covar))[2:]]
     shared = [f"--bfile={job.geno}", f"--phenoFile={job.pheno}", f"--covarFile={job.covar}", *covariates]
     shared += ["--lmmForceNonInf", "--LDscoresUseChip", "--verboseStats", f"--numThreads={job.threads}"]
     for trait in job.traits:
         outcome.launch(["bolt", *shared, f"--phenoCol={trait}", f"--statsFile={folder / 'b.tsv'}"], job, folder)
         t = read_table(folder / "b.tsv")
-        outcome.add(job, trait, t["SNP"], t["ALLELE1"], t["BETA"], t["CHISQ_BOLT_LMM"])
+        outcome.add(job, trait, t["SNP"], t["ALLELE1"], np.nan, t["CHISQ_BOLT_LMM"])
     return outcome
 
 

@@ -7,6 +7,7 @@ Cells are seconds as a whole process, then seconds of a call in a Python that ha
 
 import argparse
 import json
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -62,6 +63,8 @@ def main():
     print("| Shape |", " | ".join(commands), "| Peak MB of run | Null mean | Slowest stage of run |")
     print("|---" * (len(commands) + 4) + "|")
     for name in options.shapes:
+        for command in (*commands, "api"):  # a report would take in the last shape's traits
+            shutil.rmtree(work / command, ignore_errors=True)
         design = {"n_traits": 1} | SHAPES[name]
         job = simulate(work / "study", **design).first(design["n_traits"], options.threads)
         geno, cells = job.geno, []

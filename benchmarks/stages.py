@@ -2,9 +2,9 @@
 
     python benchmarks/stages.py --work DIR [--samples N] [--variants M] [--traits 1 8] [--prevalence P]
 
-A stage's work is counted as it runs, in genotype-columns or in bytes read. Its floor is that work at the best rate that
+A stage's work is counted as it runs, in genotype-columns, pairs or bytes. Its floor is that work at the best rate that
 the kernel reaches alone, measured before and after. *On the host* is the time outside the backend's kernels, which a
-GPU would not shorten.
+GPU would not shorten; the buckets of a large cohort's relatives are not counted as a kernel.
 """
 
 import argparse

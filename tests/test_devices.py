@@ -83,6 +83,8 @@ def test_a_whole_run_on_cuda_matches_the_cpu(cuda_visible, tmp_path, engine, mon
     if engine == "svi":  # each epoch takes long in the emulation
         monkeypatch.setattr("gwas_mpi.mixed.search._ROUNDS", 0)
         monkeypatch.setattr("gwas_mpi.mixed.loco.TOLERANCE", 0.05)
+    else:  # or rounding could stop one device a pass before the other
+        monkeypatch.setattr("gwas_mpi.mixed.fit._WHOLE_TOLERANCE", 0.002)
     design = {"samples": 300, "variants": 60, "chromosomes": 2, "polygenicity": 0.05, "h2": 0.7, "siblings": 0}
     study = simulate(tmp_path / "study", **design, n_traits=2, prevalence=[0.4, 0])
     inputs = {"geno": study.geno, "pheno": study.pheno, "covar": study.covar, "engine": engine}
