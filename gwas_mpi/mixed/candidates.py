@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from gwas_mpi.backend.base import Backend
-from gwas_mpi.backend.cpu.pairs import bucket_keys, close_in_buckets, distances
+from gwas_mpi.backend.cpu.pairs import KEYS, bucket_keys, close_in_buckets, distances
 from gwas_mpi.backend.layout import aligned_empty
 from gwas_mpi.parallel import Ranks
 from gwas_mpi.parallel.threads import in_threads
@@ -79,7 +79,7 @@ class Rounds:
     def cheapest(carried: np.ndarray, carriers: float, rng: np.random.Generator) -> "Rounds":
         """`carriers` is the usual share of samples that carry one of the alleles."""
         shared, (n_words, n_samples), plans = 0.25 + 0.75 * carriers, carried.shape, []
-        agreement = shared / (2 - shared) * (1 - (1 - carriers) ** 128)
+        agreement = shared / (2 - shared) * (1 - (1 - carriers) ** KEYS)
         for n_hashes in (2, 3, 4):
             n_rounds = int(_MEETINGS / max(agreement, 0.1) ** n_hashes)
             hashes = rng.integers([n_words, n_words, 64], size=(max(n_rounds, 4), n_hashes, 3))

@@ -91,18 +91,17 @@ def genotype_moments(
     images, weights = np.zeros((len(bins), *probes.shape), np.float32), dof * everyone.inverse_square_norm(0)
     first_half, in_half = np.zeros_like(probes), plan.segment % 2 == 0
     for k in range(len(bins)):
-        for half in (in_half, ~in_half):
-            index = genotypes.local(np.flatnonzero(members[:, k] & half))
-            images[k] += genotypes.kinship_product(probes, index, weights, n_slices=1)
-            if half is in_half:
-                first_half += images[k]
+        first, second = (genotypes.local(np.flatnonzero(members[:, k] & half)) for half in (in_half, ~in_half))
+        images[k] = genotypes.kinship_product(probes, first, weights, n_slices=1)
+        first_half += images[k]
+        images[k] += genotypes.kinship_product(probes, second, weights, n_slices=1)
         progress.update(k + 1, len(bins))
     n_first, by_probe = int((usable & in_half).sum()), np.zeros(N_PROBES)
     counts = np.array([*sizes, n_first, sizes.sum() - n_first], np.float32)[:, None]
 
     def moments_of(p: int) -> np.ndarray:
         """Of one probe's images: each bin's and the family's. Notes the product of the halves' too."""
-        own = images[: len(bins), p]
+        own = images[:, p]
         rows = project_out(np.vstack([own, first_half[p], own.sum(axis=0) - first_half[p]]), basis)
         rows /= np.maximum(counts, 1)
         rows -= probes[p] * (counts > 0)

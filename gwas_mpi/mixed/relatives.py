@@ -44,10 +44,12 @@ def find_relatives(genotypes: GenotypeOperator, everyone: Designs, seed: int, pr
     deviations = max(_DEVIATIONS, -NormalDist().inv_cdf(2 * _FALSE_PAIRS / n_samples))
     least = max(THIRD_DEGREE, deviations * background)
 
-    runs = candidates.among_all(genotypes.backend, ranks, screen, progress)
-    rounds = _rounds(genotypes, carriers - uncalled, seed)
+    if rounds := _rounds(genotypes, carriers - uncalled, seed):
+        runs = rounds.pairs(ranks, screen, progress)
+    else:
+        runs = candidates.among_all(genotypes.backend, ranks, screen, progress)
     found = [np.zeros((0, 2), np.int32)]
-    for close in rounds.pairs(ranks, screen, progress) if rounds else runs:
+    for close in runs:
         if rounds:  # close relatives meet again and again
             close = close[~np.isin(close.view(np.int64)[:, 0], np.concatenate(found).view(np.int64), True)]
         found.append(close[measure(close) > least])
