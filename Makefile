@@ -17,7 +17,9 @@ lint: $(READY)
 
 # Needs a GPU, and the cuda12 or cuda13 extra in .venv.
 gpu-test: $(READY)
-	$(BIN)/python benchmarks/gpu.py
+	status=0; for run in correct kernels jobs; do \
+	  $(BIN)/python benchmarks/gpu.py $$run --out gpu-results || status=1; \
+	done; exit $$status
 
 $(READY): pyproject.toml setup.py
 	$(PYTHON) -m venv .venv

@@ -32,8 +32,11 @@ class Loop:
 
     resumed: Arrays | None = None
 
-    def turn(self, state: Callable[[], Mapping[str, Any]], last: bool = False) -> None:
+    def turn(self, state: Callable[[], Mapping[str, Any]]) -> None:
         """Collective: called where the loop could be taken up again from `state`."""
+
+    def finish(self, state: Callable[[], Mapping[str, Any]], n_bytes: int) -> None:
+        """The last `turn`, whose state takes about `n_bytes`."""
 
 
 class Checkpoints:
@@ -53,8 +56,11 @@ class Checkpoints:
     def save(self, name: str, arrays: Mapping[str, Any]) -> None:
         """`arrays` are the same on every rank."""
 
+    def save_for_later(self, name: str, arrays: Mapping[str, Any]) -> None:
+        """`save` for what only a later run will load. It is not collective, and any thread may call it."""
+
     def forget_loops(self) -> None:
-        """Deletes their snapshots, once what they led to is saved."""
+        """Deletes their snapshots, once what they led to is saved. Any thread may call it."""
 
     def kept(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
         if (arrays := self.load(name)) is None:

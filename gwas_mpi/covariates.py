@@ -1,8 +1,12 @@
-"""Covariates as an orthonormal basis, on a trait's own samples."""
+"""Covariates as an orthonormal basis, on a trait's own samples.
 
-from collections.abc import Iterator
+Arrays over samples may be on the host or on a GPU, all in one place. Transforms are small, and on the host.
+"""
 
 import numpy as np
+
+from gwas_mpi.backend.arrays import cached_runs, namespace, on_host
+from gwas_mpi.backend.layout import Array
 
 LEAST_LEFT = 1e-3
 """A variant has no effect or test if the covariates leave less than this share of its variance."""
@@ -10,38 +14,37 @@ _COLLINEAR = 1e-9
 """A covariate is dropped when the earlier ones leave less than this share of its variance."""
 
 
-def cached_runs(rows: np.ndarray) -> Iterator[slice]:
-    """Runs of samples, short enough that what is made from `rows` stays in the cache."""
-    size = max(1024, 2**15 // max(1, len(rows)))
-    return (slice(start, start + size) for start in range(0, rows.shape[1], size))
+def with_intercept(covariates: Array) -> Array:
+    xp = namespace(covariates)
+    return xp.concatenate([xp.ones((1, covariates.shape[1])), covariates])
 
 
-def with_intercept(covariates: np.ndarray) -> np.ndarray:
-    return np.vstack([np.ones(covariates.shape[1]), covariates])
-
-
-def whitener(covariates: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def whitener(covariates: Array, weights: Array) -> tuple[np.ndarray, np.ndarray]:
     """T [n_kept, n_covariates] such that the rows of T @ covariates are orthonormal under `weights` [n_samples].
 
     The first covariate must be constant. Also returns which were kept: those not constant or collinear with earlier
     ones, among the samples of non-zero weight.
     """
     n, total = len(covariates), weights.sum()
-    means = covariates @ weights / total
+    centre = covariates @ weights / total
+    means = on_host(centre).copy()
+    centre[0] = 0
     centring = np.eye(n)
     centring[1:, 0] = -means[1:] / means[0]
-    gram = _gram(covariates, weights, np.append(0, means[1:]))
-    transform, kept = _gram_schmidt(gram, np.maximum(_COLLINEAR * np.diag(gram), 1e-22 * total * means**2))
+    gram = _gram(covariates, weights, centre)
+    rounding = 1e-22 * gram[0, 0] * (means / means[0]) ** 2
+    transform, kept = _gram_schmidt(gram, np.maximum(_COLLINEAR * np.diag(gram), rounding))
     return transform @ centring, kept
 
 
-def _gram(rows: np.ndarray, weights: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    gram = np.zeros((len(rows), len(rows)))
+def _gram(rows: Array, weights: Array, centre: Array | None = None) -> np.ndarray:
+    xp = namespace(rows)
+    gram = xp.zeros((len(rows), len(rows)))
     for run in cached_runs(rows):
-        centred = rows[:, run] - centre[:, None]
-        centred *= np.sqrt(weights[run], dtype=float)
-        gram += centred @ centred.T
-    return gram
+        centred = rows[:, run] if centre is None else rows[:, run] - centre[:, None]
+        scaled = centred * xp.sqrt(weights[run].astype(float, copy=False))
+        gram += scaled @ scaled.T
+    return on_host(gram)
 
 
 def _gram_schmidt(gram: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -57,25 +60,30 @@ def _gram_schmidt(gram: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.n
     return transform[kept], kept
 
 
-def orthonormal_basis(covariates: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def transformed(transform: np.ndarray, rows: Array) -> Array:
+    """transform @ rows, where the rows are."""
+    return namespace(rows).asarray(transform) @ rows
+
+
+def orthonormal_basis(covariates: Array, weights: Array) -> Array:
     """[n_kept, n_samples], orthonormal under `weights`; see `whitener`."""
-    return whitener(covariates, weights)[0] @ covariates
+    return transformed(whitener(covariates, weights)[0], covariates)
 
 
-def further_basis(basis: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def further_basis(basis: Array, rows: Array, weights: Array) -> Array:
     """What `rows` add to an `orthonormal_basis`, as more orthonormal rows."""
     if not len(rows):
         return basis[:0]
     rows = rows.astype(float)
     floor, rows = _COLLINEAR * (rows**2 @ weights), project_out(rows, basis, weights)
-    return _gram_schmidt(_gram(rows, weights, np.zeros(len(rows))), floor)[0] @ rows
+    return transformed(_gram_schmidt(_gram(rows, weights), on_host(floor))[0], rows)
 
 
-def project_out(rows: np.ndarray, basis: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+def project_out(rows: Array, basis: Array, weights: Array | None = None) -> Array:
     """`rows` less their weighted least-squares fit on a `basis` that is orthonormal under `weights`."""
     if weights is None:
         loadings = rows @ basis.T
     else:
         loadings = (rows * weights) @ basis.T if rows.size <= basis.size else rows @ (basis * weights).T
     fit = loadings @ basis
-    return np.subtract(rows, fit, out=fit)
+    return namespace(rows).subtract(rows, fit, out=fit)

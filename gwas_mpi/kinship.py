@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gwas_mpi.backend.device import Device
+from gwas_mpi.backend.layout import Array
+
 THIRD_DEGREE = 2**-3.5
 """The least relationship of third-degree relatives."""
 
@@ -25,12 +28,22 @@ class Kinship:
         kept = (place[self.pairs] >= 0).all(axis=1)
         return Kinship(self.diagonal[samples], place[self.pairs[kept]], self.values[kept])
 
+    def on(self, device: Device) -> "Kinship":
+        """For `variance_ratio` of residuals on the device."""
+        return Kinship(*map(device.to_device, (self.diagonal, self.pairs, self.values)))
+
     def between(self, row: np.ndarray) -> np.ndarray:
         """row @ K, without the diagonal."""
         (first, second), n = self.pairs.T, len(self.diagonal)
         return np.bincount(first, self.values * row[second], n) + np.bincount(second, self.values * row[first], n)
 
-    def variance_ratio(self, residual: np.ndarray, observed: np.ndarray) -> float:
-        """r'Kr / r'r: by how much relatives scale the variance of x'r, for a variant x unlinked to the trait."""
-        form = (self.diagonal * residual) @ residual + 2 * self.values @ residual[self.pairs].prod(axis=1)
-        return float(form / (residual @ residual) * np.count_nonzero(observed) / (self.diagonal @ observed))
+    def variance_ratio(self, residual: Array, observed: Array) -> Array:
+        """r'Kr / r'r: by how much relatives scale the variance of x'r, for a variant x unlinked to the trait.
+
+        `observed` is 0 or 1. The result is a scalar, which stays where the arguments are.
+        """
+        form = (self.diagonal * residual) @ residual
+        if len(self.values):
+            ends = residual[self.pairs]
+            form += 2 * (self.values @ (ends[:, 0] * ends[:, 1]))
+        return form / (residual @ residual) * observed.sum() / (self.diagonal @ observed)

@@ -28,6 +28,8 @@ from gwas_mpi.parallel import Ranks, Task, weighted_share, world
 from gwas_mpi.progress import Progress, StderrHandler
 
 log = logging.getLogger("gwas_mpi")
+_USABLE_SHARE = 0.9
+"""Of free memory. The rest is lost to fragments, and to what libraries take."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,15 @@ class Session:
 
     def free_memory(self, on_host: bool = False) -> int:
         """Collective: the bytes that this rank may still take on its device."""
-        sharing = len(self.ranks.gather_on_node(None))
-        return (None if on_host else self.backend.free_memory(sharing)) or free_memory() // sharing
+        card = None if on_host else self.backend.card
+        # Ranks get here at different times, and the last sees what all have taken.
+        reports = self.ranks.gather_on_node((card, self.backend.free_memory() if card else free_memory()))
+        sharing = [free or 0 for theirs, free in reports if theirs == card]
+        return min(sharing) // len(sharing)
+
+    def usable_memory(self) -> int:
+        """Collective: the part of `free_memory` that a plan may count on."""
+        return int(_USABLE_SHARE * self.free_memory())
 
     def count(self, counts: dict[str, int], heading: str = "") -> None:
         """Logs and records how many samples or variants are left after each filter."""
@@ -97,6 +106,7 @@ def open_session(command: str, common: Common, *others: Options) -> Iterator[Ses
         file = logging.FileHandler(output.path / log_name, encoding="utf-8") if ranks.rank == 0 else None
         stack.enter_context(_logging_to(file, speaks))
         backend = open_backend(common.device, ranks.local_rank)
+        stack.enter_context(backend.explaining_errors())
         log.info(
             "gwas-mpi %s %s: %s; %d rank(s) of %d thread(s)",
             *(__version__, command, backend.description, ranks.size, n_threads),

@@ -4,22 +4,35 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gwas_mpi.backend.arrays import namespace
+from gwas_mpi.backend.device import Device
+from gwas_mpi.backend.layout import Array
+
 
 @dataclass(frozen=True)
 class Trait:
     name: str
-    values: np.ndarray
+    values: Array
     """float64 [n_samples], NaN where missing. A binary trait is 1 for a case and 0 for a control."""
     binary: bool
 
     @property
-    def observed(self) -> np.ndarray:
-        return ~np.isnan(self.values)
+    def observed(self) -> Array:
+        return ~namespace(self.values).isnan(self.values)
 
-    def less(self, prediction: np.ndarray) -> np.ndarray:
+    @property
+    def filled(self) -> Array:
+        """The values, with 0 where they are missing."""
+        return namespace(self.values).where(self.observed, self.values, 0)
+
+    def on(self, device: Device) -> "Trait":
+        return Trait(self.name, device.to_device(self.values), self.binary)
+
+    def less(self, prediction: Array) -> Array:
         """The centred values less `prediction`, and 0 where they are missing."""
-        left = np.nan_to_num(self.values - np.nanmean(self.values)) - prediction
-        left *= self.observed
+        observed, filled = self.observed, self.filled
+        left = filled - filled.sum() / observed.sum() - prediction
+        left *= observed
         return left
 
     def normal_scores(self) -> "Trait":

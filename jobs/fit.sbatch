@@ -12,5 +12,6 @@
 #SBATCH --requeue
 set -euo pipefail
 
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" @COMMAND@ \
+# Ranks must see all the GPUs that the job has on their node, or MPI cannot copy from card to card.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK"@BIND@ @COMMAND@ \
   @ARGUMENTS@

@@ -62,6 +62,13 @@ __device__ __forceinline__ void start_copy(uint4* to, const void* from) {
 #endif
 }
 
+// Asks for the 128 bytes at `from` to be brought to the second-level cache.
+__device__ __forceinline__ void prefetch(const void* from) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(from)));
+#endif
+}
+
 // Waits for the whole block's copies.
 __device__ __forceinline__ void await_copies() {
 #if __CUDA_ARCH__ >= 800

@@ -45,8 +45,10 @@ def cuda_visible(request, tmp_path_factory):
             if not request.config.getoption("--gpu"):
                 patch.setenv("HOST_CUDA_CACHE", cache)
                 patch.syspath_prepend(HOST_CUDA)
-                patch.setitem(sys.modules, "cupy", None)
-                del sys.modules["cupy"]
+                # Each context has a machine of its own.
+                for name in ("cupy", "cupy.arrays", "cupy.machine", "cupy.modules"):
+                    patch.setitem(sys.modules, name, None)
+                    del sys.modules[name]
             yield
 
     return visible

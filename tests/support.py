@@ -12,6 +12,7 @@ import gwas_mpi
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.layout import pack
 from gwas_mpi.backend.operator import GenotypeOperator, VariantPlan
+from gwas_mpi.backend.rows import Rows
 from gwas_mpi.parallel import Ranks
 
 HOST_CUDA = Path(__file__).parent / "cuda_host"
@@ -101,4 +102,4 @@ def cli(*arguments, ranks=1, environment=None):
 def operator_for(dosages, segment, backend=None):
     backend, codes = backend or CpuBackend(), codes_of(dosages)
     plan = VariantPlan(np.stack([(codes == code).sum(axis=1) for code in range(4)], axis=1), np.asarray(segment))
-    return GenotypeOperator(backend, Ranks(), plan, dosages.shape[1], backend.to_device(pack(codes)).__getitem__)
+    return GenotypeOperator(backend, Ranks(), plan, dosages.shape[1], Rows(backend, backend.to_device(pack(codes))))

@@ -34,7 +34,8 @@ def test_each_trait_is_tested_on_its_own_samples(backend, sparse_share):
     values[2, covariates[2] == 1] = np.nan  # a covariate is constant
     values[3, 5] = 1e4
     traits, prediction = [Trait(str(t), row, False) for t, row in enumerate(values)], 0.3 * rng.standard_normal(n)
-    test = LinearTest(backend, traits, covariates)
+    test = LinearTest(backend, traits)
+    test.set_covariates(covariates)
     test.set_nulls([NullModel(prediction, variance_ratio=1.21, response=0.8) for trait in traits])
     for trait, found in zip(traits, test.run(pack(codes_of(dosages))), strict=True):
         with pytest.warns(RuntimeWarning, match="empty slice"):
@@ -70,7 +71,8 @@ def test_weighted_least_squares_with_the_sandwich_variance(backend):
     values = rng.standard_normal((2, n)) * (1 + np.nan_to_num(dosages[0]))
     values[1, :100] = np.nan
     traits, nobody = [Trait("y", row, False) for row in values], Kinship(np.ones(n), np.zeros((0, 2), int), np.zeros(0))
-    test = WeightedTest(backend, traits, covariates, weights, nobody)
+    test = WeightedTest(backend, traits, weights, nobody)
+    test.set_covariates(covariates)
     test.set_nulls([NullModel(np.zeros(n), 1.0, 1.0)] * 2)
     for trait, found in zip(traits, test.run(pack(codes_of(dosages))), strict=True):
         kept = trait.observed
@@ -84,7 +86,8 @@ def test_weighted_least_squares_with_the_sandwich_variance(backend):
 
 
 def logistic_results(backend, dosages, cases, covariates, offset, correction="firth"):
-    test = LogisticTest(backend, [Trait("y", cases.astype(float), True)], covariates, correction)
+    test = LogisticTest(backend, [Trait("y", cases.astype(float), True)], correction)
+    test.set_covariates(covariates)
     test.set_nulls([NullModel(offset, 1.0, 1.0)])
     return test.run(pack(codes_of(dosages)))[0]
 

@@ -13,6 +13,7 @@ from support import codes_of
 from gwas_mpi.backend.descent import Quadratics, Responses, WorkingSets
 from gwas_mpi.backend.layout import pack, pad_samples
 from gwas_mpi.backend.operator import GenotypeOperator
+from gwas_mpi.backend.rows import Rows
 from gwas_mpi.parallel import Ranks
 from gwas_mpi.penalised.genome import Genome, GroupedPlan
 from gwas_mpi.penalised.penalty import Penalty
@@ -109,7 +110,7 @@ def test_a_precise_pass_bounds_every_entry_lambda_closely(backend, grouped):
     codes, edges = codes_of(dosages), np.cumsum([0, *([1, 4, 10] * 10 if grouped else [1] * 150)], dtype=np.int32)
     penalty, counts = Penalty(edges, 0.4, 0.5), np.stack([(codes == code).sum(axis=1) for code in range(4)], axis=1)
     plan, rows = GroupedPlan(counts, np.zeros(150, int), penalty), backend.to_device(pack(codes))
-    genome = Genome(GenotypeOperator(backend, Ranks(), plan, n_samples, rows.__getitem__), penalty)
+    genome = Genome(GenotypeOperator(backend, Ranks(), plan, n_samples, Rows(backend, rows)), penalty)
     x = np.nan_to_num(dosages - np.nanmean(dosages, axis=1, keepdims=True))
     n_best = np.array([200, 7, 1])
     for gradient, best, n in zip(

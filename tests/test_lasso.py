@@ -11,6 +11,7 @@ from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.cuda import CudaBackend
 from gwas_mpi.backend.layout import pack
 from gwas_mpi.backend.operator import GenotypeOperator
+from gwas_mpi.backend.rows import Rows
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.groups import read_groups
 from gwas_mpi.montecarlo import validation
@@ -117,7 +118,9 @@ def regression_of(dosages, trait, covariates, penalty, backend=None):
     codes, backend = codes_of(dosages), backend or CpuBackend()
     counts = np.stack([(codes == code).sum(axis=1) for code in range(4)], axis=1)
     plan = GroupedPlan(counts, np.zeros(len(codes), int), penalty)
-    genotypes = GenotypeOperator(backend, Ranks(), plan, dosages.shape[1], backend.to_device(pack(codes)).__getitem__)
+    genotypes = GenotypeOperator(
+        backend, Ranks(), plan, dosages.shape[1], Rows(backend, backend.to_device(pack(codes)))
+    )
     return Regression(Genome(genotypes, penalty), trait, covariates)
 
 

@@ -17,9 +17,10 @@ from gwas_mpi.kinship import Kinship
 from gwas_mpi.mixed import loco
 from gwas_mpi.mixed.background import DENSE, study_background
 from gwas_mpi.mixed.cavi import CoordinateAscent
-from gwas_mpi.mixed.designs import block_correlations, make_designs
+from gwas_mpi.mixed.designs import make_designs
 from gwas_mpi.mixed.ess import effective_share, unrelated_samples
 from gwas_mpi.mixed.heritability import estimate_heritability, genotype_moments
+from gwas_mpi.mixed.ld import block_correlations
 from gwas_mpi.mixed.models import Models, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
 from gwas_mpi.mixed.relatives import find_relatives
@@ -119,7 +120,7 @@ def test_stochastic_vi_finds_what_coordinate_ascent_does(cohort, problem, prior)
 
 
 def binary_problem(cohort, problem, cases, optimiser, prior):
-    outcomes = Outcomes.of([Trait("y", cases.astype(float), True)], problem[1].covariates, binary=True)
+    outcomes = Outcomes.of(CpuBackend(), [Trait("y", cases.astype(float), True)], problem[1].covariates, binary=True)
     designs = make_designs(cohort.genotypes, problem[1].covariates, outcomes.curvature.astype(float))
     return Models.cold(optimiser, outcomes, np.zeros(1, int), np.zeros(1, int), [prior]), designs
 
@@ -151,7 +152,10 @@ def test_stochastic_gradients_match_finite_differences(cohort, problem, binary):
     )
     models, designs = binary_problem(cohort, problem, cohort.y > 0, optimiser, prior)
     if not binary:
-        outcomes, designs = Outcomes.of([Trait("y", cohort.y, False)], problem[1].covariates, False), problem[1]
+        outcomes, designs = (
+            Outcomes.of(CpuBackend(), [Trait("y", cohort.y, False)], problem[1].covariates, False),
+            problem[1],
+        )
         models = Models.cold(optimiser, outcomes, np.zeros(1, int), np.zeros(1, int), [prior])
     models.latent[:] = 1.5 * rng.standard_normal(models.latent.shape)
     trainer, everyone = Trainer(cohort.genotypes, models, designs, models.predictor), slice(0, 768)

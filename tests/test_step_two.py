@@ -80,7 +80,8 @@ def test_dosages_of_hard_calls_give_their_results_in_every_test(backend, sparse_
     ):
         found = []
         for read in (files.read, files.read_dosages):
-            test = kind(backend, traits, covariates, *more, Reading(dosages=read == files.read_dosages))
+            test = kind(backend, traits, *more, Reading(dosages=read == files.read_dosages))
+            test.set_covariates(covariates)
             test.set_nulls([NullModel(np.zeros(n), 1.0, 1.0)] * 2)
             found.append(test.run(read(np.arange(12), everyone)))
         for hard, soft in zip(*found, strict=True):

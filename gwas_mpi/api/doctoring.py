@@ -12,7 +12,7 @@ from gwas_mpi import __version__
 from gwas_mpi.backend import open_backend
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.cpu.isa import ISA
-from gwas_mpi.backend.cuda import gpu_names, why_unavailable
+from gwas_mpi.backend.cuda.card import gpu_names, why_no_gpu
 from gwas_mpi.backend.selfcheck import check_products, verify_methods
 from gwas_mpi.errors import GwasError
 from gwas_mpi.options import parse
@@ -88,7 +88,7 @@ def _gpu(ranks: Ranks, device: str) -> Iterator[Finding]:
         yield Finding("CuPy", "broken", f"{' and '.join(names)} overwrite each other; uninstall all, then install one")
     elif names:
         yield Finding("CuPy", "ok", f"{names[0]} {metadata.version(names[0])}")
-    if reason := why_unavailable():
+    if reason := why_no_gpu():
         driver = "" if shutil.which("nvidia-smi") else "; there is no NVIDIA driver here, so try on a GPU node"
         yield Finding("GPU", "broken" if device == "cuda" else "absent", reason + driver)
         return

@@ -9,6 +9,7 @@ import threadpoolctl
 from numpy.typing import ArrayLike
 
 from gwas_mpi.backend import open_backend
+from gwas_mpi.backend.device import Device
 from gwas_mpi.backend.networks import exercise
 from gwas_mpi.backend.selfcheck import verify
 from gwas_mpi.errors import GwasError
@@ -53,12 +54,13 @@ def finemap_arrays(
     outcome, columns = _trait(values, binary), np.nan_to_num(columns)
     # The kernels own the cores: idle BLAS threads would spin against them.
     with _threadpools().limit(limits=1, user_api="blas"):
-        if failed := unusable_traits([outcome], columns, [str(k) for k in range(len(columns))]):
+        if failed := unusable_traits(Device(), [outcome], columns, [str(k) for k in range(len(columns))]):
             raise GwasError(f"the trait cannot be analysed: {failed[outcome.name]}")
         backend, (encoded, alleles) = open_backend(device), encode(matrix)
-        verify(backend, exercise)
-        problem = Problem(backend.to_device(encoded), Baseline.of(outcome, columns, np.nan_to_num(prediction)))
-        found = Solver(backend, settings, seed).solve([problem])[0]
+        with backend.explaining_errors():
+            verify(backend, exercise)
+            problem = Problem(backend.to_device(encoded), Baseline.of(outcome, columns, np.nan_to_num(prediction)))
+            found = Solver(backend, settings, seed).solve([problem])[0]
     return replace(
         found, additive_effect=found.additive_effect * alleles, dominance_effect=found.dominance_effect * alleles
     )

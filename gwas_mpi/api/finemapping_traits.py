@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gwas_mpi.backend.device import Device
 from gwas_mpi.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.finemapping.baseline import Baseline
@@ -97,7 +98,7 @@ class AdjustedTraits:
         return out
 
     def _stored(self, model: ModelReader, name: str, given: Trait | None, options: Sources) -> Trait:
-        stored = model.trait(name).trait
+        [stored] = model.traits([name])
         trait = replace(stored, values=self._spread(name, stored.values, np.nan))
         if given is None:
             return trait
@@ -114,7 +115,8 @@ class AdjustedTraits:
 
     def _screen(self, covariate_names: list[str]) -> dict[str, str]:
         if not self._model:
-            return unusable_traits(list(self._traits.values()), self._covariates[:, self._samples], covariate_names)
+            covariates = self._covariates[:, self._samples]
+            return unusable_traits(Device(), list(self._traits.values()), covariates, covariate_names)
         failed = {}
         for name, trait in self._traits.items():
             covariates = with_intercept(self._all_covariates(name, -1))

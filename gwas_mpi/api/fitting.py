@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from gwas_mpi.api import summaries
 from gwas_mpi.api.loading import GenotypeLoader, read_usable_study
-from gwas_mpi.api.sizing import working_bytes
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.errors import few
@@ -28,11 +27,13 @@ from gwas_mpi.mixed.background import Background, study_background
 from gwas_mpi.mixed.cavi import CoordinateAscent
 from gwas_mpi.mixed.ess import unrelated_samples
 from gwas_mpi.mixed.fit import GroupFitter, TraitFit
+from gwas_mpi.mixed.memory import HOST_BYTES, FitMemory
 from gwas_mpi.mixed.models import Optimiser
-from gwas_mpi.mixed.selection import group_traits, in_hla, modelled_variants, passes_qc, select_variants
+from gwas_mpi.mixed.selection import MAX_SEGMENTS, group_traits, in_hla, modelled_variants, passes_qc, select_variants
 from gwas_mpi.mixed.svi import StochasticAscent
 from gwas_mpi.options.common import Filters, Tables
 from gwas_mpi.options.gwas import Fitting
+from gwas_mpi.parallel.threads import in_background
 from gwas_mpi.session import Session
 from gwas_mpi.traits import Trait
 
@@ -125,9 +126,10 @@ class FitStep:
         session, files, subset, samples = self._session, self._files, SampleSubset(keep), np.flatnonzero(keep)
         log.info("Fitting %s on %s samples", few([trait.name for trait in traits]), f"{len(samples):,}")
         names, chromosome = files.variants.chromosomes
-        n_models, options = min(session.backend.max_models, 64 * len(traits)), self._options
-        n_own = min(len(self._candidates), options.model_variants) // session.ranks.size
-        loader = GenotypeLoader(session, files, subset, working_bytes(n_models, len(samples), n_own))
+        options, n_segments = self._options, min(len(np.unique(chromosome[self._candidates])), MAX_SEGMENTS)
+        memory = self._memory(len(samples), min(len(self._candidates), options.model_variants), n_segments)
+        reserve = memory.reserve(len(traits), session.usable_memory()) + (0 if session.backend.card else HOST_BYTES)
+        loader = GenotypeLoader(session, files, subset, reserve)
         is_wanted = partial(passes_qc, options=options) if len(self._candidates) <= options.model_variants else None
         with session.progress.stage("Checking variants"):
             counts = checkpoints.kept("counts", lambda: {"codes": loader.count(self._candidates, is_wanted)})["codes"]
@@ -150,15 +152,30 @@ class FitStep:
             log.info("Matching the effective sample size of %s unrelated samples", f"{unrelated.sum():,}")
         if writer:
             writer.add_group(samples, background, selection.segment_of)
-        fitter = GroupFitter(
-            self._optimiser(genotypes, background), background, unrelated, session.seed, session.progress, checkpoints
-        )
-        variants = results.RowWriter(files.variants.take(index))
-        for fit in fitter.fit([trait.take(samples) for trait in traits]):
-            if writer and fit.converged:
-                writer.add_trait(fit)
-                pgs.write_weights(folder / self._weight_files[fit.trait.name], variants, fit.effects)
-            yield fit
+        memory = self._memory(len(samples), len(index), selection.plan.n_segments)
+        size = min(session.ranks.gather(memory.traits_at_a_time(session.usable_memory(), background.is_dense)))
+        if size < len(traits):
+            log.info("Fitting up to %d trait(s) at a time", size)
+        optimiser, variants = self._optimiser(genotypes, background), results.RowWriter(files.variants.take(index))
+        with (
+            in_background(in_order=True) as to_checkpoints,
+            in_background(in_order=True) as to_model,
+            in_background(in_order=False) as to_weights,
+        ):
+            fitter = GroupFitter(
+                optimiser, background, unrelated, session.seed, session.progress, checkpoints, to_checkpoints
+            )
+            for fit in fitter.fit([trait.take(samples) for trait in traits], size):
+                if writer and fit.converged:
+                    to_model(partial(writer.add_trait, fit))
+                    path = folder / self._weight_files[fit.trait.name]
+                    to_weights(partial(pgs.write_weights, path, variants, fit.effects))
+                yield fit
+
+    def _memory(self, n_samples: int, n_variants: int, n_segments: int) -> FitMemory:
+        backend, n_ranks = self._session.backend, self._session.ranks.size
+        sizes = (n_samples, n_variants, n_ranks, len(self._study.covariates), n_segments)
+        return FitMemory(*sizes, self._options.engine, backend.max_models, backend.cells_at_a_time)
 
     def _optimiser(self, genotypes: GenotypeOperator, background: Background) -> Optimiser:
         # `auto` is coordinate ascent: at equal power it is the faster on every shape in docs/benchmarks.md.

@@ -108,7 +108,7 @@ class _Model:
         self._group_of = {name: group for group in map(reader.group, range(reader.n_groups)) for name in group.traits}
         found = []
         for name in dict.fromkeys(traits or reader.is_binary):
-            trait = reader.trait(name).trait
+            [trait] = reader.traits([name])
             found.append(replace(trait, values=np.append(trait.values, np.nan)[self._places(name)]))
         self.study = Study(found, np.zeros((0, len(self._row))), [], {}, reader.path)
 

@@ -1,18 +1,22 @@
 """`test --no-model`: traits and covariates in the shape of a stored model that predicts nothing."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from gwas_mpi.api.loading import read_usable_study
+from gwas_mpi.assoc.base import NullModel
 from gwas_mpi.io.genotypes import GenotypeFiles
-from gwas_mpi.io.model_file import StoredGroup, StoredTrait
+from gwas_mpi.io.model_file import StoredGroup
 from gwas_mpi.io.output import fingerprint
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.options.common import Filters, Tables
 from gwas_mpi.session import Session
+from gwas_mpi.traits import Trait
 
 
 class PlainModel:
-    """Has the attributes and methods of a `ModelReader`."""
+    """Has what step 2 uses of a `ModelReader`."""
 
     n_groups = 1
 
@@ -30,6 +34,8 @@ class PlainModel:
         covariates = self._covariates[:, self._analysed]
         return StoredGroup(np.arange(n), covariates, np.zeros((1, 0, n)), Kinship.unrelated(n), {}, list(self._traits))
 
-    def trait(self, name: str) -> StoredTrait:
-        nothing = np.zeros((1, len(self._analysed)), np.float32)
-        return StoredTrait(self._traits[name].take(self._analysed), nothing, np.ones(1), np.ones(1))
+    def traits(self, names: Sequence[str]) -> list[Trait]:
+        return [self._traits[name].take(self._analysed) for name in names]
+
+    def nulls(self, names: Sequence[str], segment: int) -> list[NullModel]:
+        return [NullModel(np.zeros(len(self._analysed), np.float32), 1.0, 1.0)] * len(names)

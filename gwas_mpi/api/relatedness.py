@@ -6,6 +6,7 @@ import numpy as np
 
 from gwas_mpi.api.genomes import Loaded
 from gwas_mpi.backend.operator import GenotypeOperator
+from gwas_mpi.backend.rows import Rows
 from gwas_mpi.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.variants import Variants
@@ -47,12 +48,12 @@ def find_relatedness(
     basis = orthonormal_basis(with_intercept(covariates), ones[0])
     with session.progress.stage("Finding population structure"):
         # Each rank does all of this, since sums across ranks would make the components depend on their number.
-        whole = GenotypeOperator(backend, Ranks(), markers.plan, n_samples, rows.__getitem__)
+        whole = GenotypeOperator(backend, Ranks(), markers.plan, n_samples, Rows(backend, rows))
         components = ancestry_components(whole, basis, session.seed, session.progress)
     if kinship is None:
         with session.progress.stage("Finding relatives"):
             own = rows[markers.plan.shard(session.ranks)]
-            shared = GenotypeOperator(backend, session.ranks, markers.plan, n_samples, own.__getitem__)
+            shared = GenotypeOperator(backend, session.ranks, markers.plan, n_samples, Rows(backend, own))
             everyone = make_designs(shared, np.vstack([basis, components]), ones)
             kinship = find_relatives(shared, everyone, session.seed, session.progress)
     return components, kinship

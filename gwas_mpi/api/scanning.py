@@ -1,25 +1,27 @@
-"""One pass of step 2: some traits of one group against every unit of variants."""
+"""One scan of step 2: some traits of one group against every unit of variants."""
 
 import copy
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from gwas_mpi.api.plain import PlainModel
 from gwas_mpi.assoc import logistic
-from gwas_mpi.assoc.base import Associations, AssociationTest, NullModel, Reading
+from gwas_mpi.assoc.base import Associations, AssociationTest, Reading
 from gwas_mpi.assoc.linear import LinearTest
 from gwas_mpi.assoc.weighted import WeightedTest
 from gwas_mpi.backend.dosages import Dosages
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io import chromosomes
 from gwas_mpi.io.associations import LEADING, LEAST_P, About, Columns, NativeLayout
 from gwas_mpi.io.catalogue import Unit
 from gwas_mpi.io.genotypes import GenotypeFiles
-from gwas_mpi.io.model_file import StoredGroup, StoredTrait
+from gwas_mpi.io.model_file import ModelReader, StoredGroup
 from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.session import Session
@@ -30,11 +32,13 @@ DROPPED = ("too rare for", "under --min-info for", "with no result for")
 _DOSAGE_CELLS = 2**22
 """Dosages decoded at a time: they then reach the product from the last-level cache."""
 _CODE_BYTES = 2**24
+_LARGER_FOR_GPUS = 8
+"""A GPU has no cache to stay in. It gets 2,048 or more variants of hard calls at a time, which is a whole unit."""
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What all passes share. Arrays run over the samples of the files."""
+    """What all scans share. Arrays run over the samples of the files."""
 
     session: Session
     files: GenotypeFiles
@@ -45,14 +49,22 @@ class Setting:
     """[n, n_samples]: the dosages of the variants of `--condition`."""
     x_names: frozenset[str]
     """The spellings of chromosome X."""
-    exact: bool
-    """Whether there is no model, so that least squares has its exact t-test."""
+    model: ModelReader | PlainModel
+
+
+class Tested(NamedTuple):
+    """One unit's results."""
+
+    rows: list[bytes]
+    """Of each trait."""
+    dropped: np.ndarray
+    """[n_traits, len(DROPPED)]: how many rows were left out."""
 
 
 class Scan:
-    def __init__(self, setting: Setting, group: StoredGroup, stored: Sequence[StoredTrait], place: np.ndarray) -> None:
+    def __init__(self, setting: Setting, group: StoredGroup, names: Sequence[str], place: np.ndarray) -> None:
         """`place` is where each of the group's samples is in the files, or -1."""
-        self._setting, self._group, self._stored = setting, group, stored
+        self._setting, self._group, self._names = setting, group, names
         order = np.full(len(setting.files.samples), -1)
         order[place[place >= 0]] = np.flatnonzero(place >= 0)
         # Masking a few samples out of the products costs less than copying the rest.
@@ -60,36 +72,40 @@ class Scan:
         self._read = np.ones(len(order), bool) if masked else order >= 0
         self._subset, self._order = SampleSubset(self._read), order[self._read]
         self.traits = [
-            Trait(e.trait.name, np.where(self._order >= 0, e.trait.values[self._order], np.nan), e.trait.binary)
-            for e in stored
+            Trait(trait.name, np.where(self._order >= 0, trait.values[self._order], np.nan), trait.binary)
+            for trait in setting.model.traits(names)
         ]
-        least = len(group.test_covariates(0)) + len(setting.conditioned) + 3
+        least = group.n_test_covariates + len(setting.conditioned) + 3
         for trait in self.traits:
             values = trait.values[trait.observed]
             if len(values) < least or np.ptp(values) == 0:
                 raise GwasError(f"{trait.name}: the {len(values)} samples left to test are too few, or all alike")
-        self._device: AbstractContextManager = (
-            nullcontext() if setting.session.backend.name == "cpu" else threading.Lock()
-        )
 
     def about(self, trait: Trait) -> About:
         columns = ("n", *["info"] * self._setting.files.has_dosages, *logistic.COLUMNS * trait.binary)
         n_cases = int(np.nansum(trait.values)) if trait.binary else None
         return About(trait.name, columns, int(trait.observed.sum()), n_cases)
 
-    def jobs(self, units: Sequence[Unit]) -> Iterator[Callable[[], list[bytes]]]:
-        """For each unit, a function that gives each trait's rows, and then the counts of those `DROPPED`."""
-        made_for: tuple | None = None
-        current: tuple | None = None
-        for unit in units:
-            segment, ploidy = self._group.segment(unit.chromosome), self._ploidy(unit.chromosome)
-            with self._device:
-                if (needed := (ploidy, segment if self._group.loco_components.size else None)) != made_for:
-                    made_for, blank = needed, self._make_test(segment, ploidy)
-                if (segment, ploidy) != current:
-                    current, test = (segment, ploidy), copy.copy(blank)  # threads may still be using the last
-                    test.set_nulls([self._null(entry, segment) for entry in self._stored])
-            yield partial(self._test_unit, test, unit)
+    def jobs(self, units: Sequence[Unit]) -> Iterator[Callable[[], Tested]]:
+        """For each unit, a function that tests it.
+
+        The thread that draws these readies each chromosome's test, while others still work on the last chromosome.
+        """
+        if not units:
+            return
+        backend, group = self._setting.session.backend, self._group
+        order = backend.to_device(self._order)
+        shared = backend.to_device(group.covariates)[:, order]
+        for ploidy, alike in groupby(units, lambda unit: self._ploidy(unit.chromosome)):
+            blank = self._make_test(ploidy)
+            for n_made, (segment, own) in enumerate(groupby(alike, lambda unit: group.segment(unit.chromosome))):
+                if group.loco_components.size or not n_made:
+                    components = backend.to_device(group.loco_components[segment])[:, order]
+                    blank.set_covariates(backend.xp.concatenate([shared, components, self._further_covariates(ploidy)]))
+                test, nulls = copy.copy(blank), self._setting.model.nulls(self._names, segment)
+                test.set_nulls([replace(null, prediction=backend.to_device(null.prediction)[order]) for null in nulls])
+                backend.wait()
+                yield from (partial(self._test_unit, test, unit) for unit in own)
 
     def _ploidy(self, chromosome: str) -> str:
         """Who may have one copy."""
@@ -97,51 +113,54 @@ class Scan:
             return "males"
         return "all" if chromosomes.plain(chromosome) in ("Y", "MT", "24", "26") else "none"
 
-    def _null(self, entry: StoredTrait, segment: int) -> NullModel:
-        return NullModel(
-            entry.predictions[segment, self._order], entry.variance_ratio[segment], entry.response[segment]
-        )
+    def _haploid(self, ploidy: str) -> np.ndarray | None:
+        male = self._setting.files.samples.male
+        if ploidy == "males" and male is not None:
+            return male[self._read]
+        return np.ones(len(self._order), bool) if ploidy == "all" else None
 
-    def _make_test(self, segment: int, ploidy: str) -> AssociationTest:
-        setting, files = self._setting, self._setting.files
-        covariates = [self._group.test_covariates(segment)[:, self._order], setting.conditioned[:, self._read]]
-        haploid = np.ones(len(self._order), bool) if ploidy == "all" else None
-        if ploidy == "males" and files.samples.male is not None:
-            covariates.append(haploid := files.samples.male[self._read])
-        about = (setting.session.backend, self.traits, np.vstack(covariates))
-        reading = Reading(files.has_dosages, setting.options.coding, haploid)
+    def _further_covariates(self, ploidy: str) -> Array:
+        """The variants of `--condition`, and on X the sex."""
+        rows = self._setting.conditioned[:, self._read]
+        if ploidy == "males":
+            rows = np.vstack([rows, np.asarray(self._haploid(ploidy))])
+        return self._setting.session.backend.to_device(rows)
+
+    def _make_test(self, ploidy: str) -> AssociationTest:
+        setting, backend = self._setting, self._setting.session.backend
+        reading = Reading(setting.files.has_dosages, setting.options.coding, self._haploid(ploidy))
         if self.traits[0].binary:
-            return logistic.LogisticTest(*about, setting.options.correction, reading)
+            return logistic.LogisticTest(backend, self.traits, setting.options.correction, reading)
         if setting.weights is not None:
-            return WeightedTest(*about, setting.weights[self._read], self._group.kinship.take(self._order), reading)
-        return LinearTest(*about, reading, setting.exact)
+            kinship = self._group.kinship.take(self._order)
+            return WeightedTest(backend, self.traits, setting.weights[self._read], kinship, reading)
+        # Without a model, least squares has its exact t-test.
+        return LinearTest(backend, self.traits, reading, exact=isinstance(setting.model, PlainModel))
 
-    def _test_unit(self, test: AssociationTest, unit: Unit) -> list[bytes]:
-        files, options, layout, variants = self._setting.files, self._setting.options, self._setting.layout, unit.read()
+    def _test_unit(self, test: AssociationTest, unit: Unit) -> Tested:
+        options, layout, variants = self._setting.options, self._setting.layout, unit.read()
+        with self._setting.session.backend.own_stream():
+            found = Associations.join(list(self._test_pieces(test, variants.places)))
+        columns, kept, dropped = _columns(found), np.ones(found.beta.shape, bool), []
+        rare = np.nan_to_num(np.minimum(found.frequency, 1 - found.frequency)) < options.min_maf - 1e-12
+        poor = found.info is not None and np.nan_to_num(found.info) < options.min_info
+        for fails in (rare | (found.minor_count < options.min_mac), poor, ~layout.can_hold_results(columns)):
+            dropped.append((kept & fails).sum(axis=1))
+            kept &= ~np.asarray(fails)
+        return Tested(layout.encoder(variants)(columns, kept), np.stack(dropped, axis=1))
+
+    def _test_pieces(self, test: AssociationTest, places: np.ndarray) -> Iterator[Associations]:
+        files, backend = self._setting.files, self._setting.session.backend
         read: Callable[..., np.ndarray | Dosages] = files.read
         size = max(256, _CODE_BYTES // self._subset.row_bytes)
         if files.has_dosages:
-            masks = test.sets.masks_as_words if self._subset.is_everyone and options.coding == "additive" else None
-            read, size = (
-                partial(files.read_dosages, masks=masks),
-                max(32, _DOSAGE_CELLS // self._subset.n_samples // 4 * 4),
-            )
-        pieces = []
-        for start in range(0, len(variants), size):
-            genotypes = read(variants.places[start : start + size], self._subset)
-            with self._device:
-                pieces.append(test.run(genotypes))
-            del genotypes  # so that the next run reuses its memory, which is in the cache
-        encode, rows, dropped = layout.encoder(variants), [], []
-        for found in map(Associations.join, zip(*pieces, strict=True)):
-            columns, kept = _columns(found), np.ones(len(variants), bool)
-            rare = np.nan_to_num(np.minimum(found.frequency, 1 - found.frequency)) < options.min_maf - 1e-12
-            poor = found.info is not None and np.nan_to_num(found.info) < options.min_info
-            for fails in (rare | (found.minor_count < options.min_mac), poor, ~layout.can_hold_results(columns)):
-                dropped.append((kept & fails).sum())
-                kept &= ~np.asarray(fails)
-            rows.append(encode(columns, kept))
-        return [*rows, np.array(dropped, "<i8").tobytes()]
+            is_tallied = self._subset.is_everyone and self._setting.options.coding == "additive"
+            read = partial(files.read_dosages, masks=test.sets.masks_as_words if is_tallied else None)
+            size = max(32, _DOSAGE_CELLS // self._subset.n_samples // 4 * 4)
+        size *= _LARGER_FOR_GPUS if backend.card else 1
+        for start in range(0, len(places), size):
+            # The genotypes have no name here, so the next piece reuses their memory, which is in the cache.
+            yield test.run(read(places[start : start + size], self._subset, backend.staging))
 
 
 def _columns(found: Associations) -> Columns:

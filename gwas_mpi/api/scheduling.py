@@ -10,7 +10,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from gwas_mpi.io.output import fingerprint
 from gwas_mpi.options import parse
 from gwas_mpi.options.base import Files, Options, flag
 from gwas_mpi.session import open_session
+from gwas_mpi.shipped import shipped_text
 
 log = logging.getLogger(__name__)
 _THREADS = 8
@@ -57,12 +57,12 @@ def slurm(**options: Any) -> Study:
         second = replace(source, geno=running.test_geno or source.geno)
         shared, out = replace(common, threads=None, keep_going=True, quiet=False), common.out.absolute()
         last = replace(shared, device="cpu", memory=None)
-        fit_memory = sizes.fit(scheduling.ranks, gpu, common.memory_bytes)
+        fit_memory = sizes.fit(scheduling.ranks, fitting.engine, gpu, common.memory_bytes)
         model, hits = f"--model={out}", f"--hits={out}"
         jobs = {
             "fit": ("fit", [source, tables, filters, fitting, shared], [], fit_memory, scheduling.ranks),
-            "test": ("array", [second, filters, testing, shared], [model], sizes.test(), tasks),
-            "merge": ("single", [last], [], sizes.test(), 1),
+            "test": ("array", [second, filters, testing, shared], [model], sizes.test(gpu), tasks),
+            "merge": ("single", [last], [], sizes.test(gpu=False), 1),
         }
         if count := scheduling.finemap_tasks:
             jobs["finemap"] = (
@@ -83,7 +83,7 @@ def slurm(**options: Any) -> Study:
             command = f"{shlex.quote(sys.executable)} -m gwas_mpi {name.partition('-')[0]}"
             values = {"NAME": name, "COUNT": number, "THREADS": threads, "TIME": scheduling.time}
             values |= {"MEMORY": f"{math.ceil(memory / 2**20 / threads)}M", "COMMAND": command}
-            values |= {"GPUS": "#SBATCH --gpus-per-task=1\n" * gpu}
+            values |= {"GPUS": "#SBATCH --gpus-per-task=1\n" if gpu else "", "BIND": " --gpu-bind=none" if gpu else ""}
             texts[f"{name}.sbatch"] = _fill(f"{template}.sbatch", values, " \\\n  ".join(map(shlex.quote, words)))
             log.info("%s: %d x %d cores, %.1f GB each", name, number, threads, memory / 2**30)
         texts["submit.sh"] = _fill("submit.sh", {"JOBS": " ".join(jobs)}, shlex.join(scheduling.sbatch))
@@ -118,7 +118,7 @@ def _arguments(group: Options) -> Iterator[str]:
 
 def _fill(template: str, values: dict[str, Any], arguments: str) -> str:
     """In one pass, so that nothing in the user's text is taken for a placeholder."""
-    text, values = (package_files("gwas_mpi.jobs") / template).read_text(), values | {"ARGUMENTS": arguments}
+    text, values = shipped_text("jobs", template), values | {"ARGUMENTS": arguments}
     return re.sub(r"@(GPUS)@\n|@([A-Z]+)@", lambda match: str(values[match[1] or match[2]]), text)
 
 

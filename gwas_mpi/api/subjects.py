@@ -124,7 +124,8 @@ class Analysis:
 
         `relatives` and `ancestry` say whether the subjects need them. `kinship_of` gives a trait's own, if it is known.
         """
-        session, self.failed = self.session, unusable_traits(study.traits, study.covariates, study.covariate_names)
+        session = self.session
+        self.failed = unusable_traits(session.backend, study.traits, study.covariates, study.covariate_names)
         report_unusable(self.failed, len(study.traits), study.source)
         screened_out = set(self.failed)
         by_samples: dict[bytes, list[int]] = {}

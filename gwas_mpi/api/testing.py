@@ -2,8 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import pyarrow.compute as pc
 
 from gwas_mpi.api.frames import TraitTables
 from gwas_mpi.api.plain import PlainModel
-from gwas_mpi.api.scanning import DROPPED, Scan, Setting
+from gwas_mpi.api.scanning import DROPPED, Scan, Setting, Tested
 from gwas_mpi.backend.layout import LEVEL
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io import chromosomes, results
@@ -21,20 +23,21 @@ from gwas_mpi.io.catalogue import list_units
 from gwas_mpi.io.filters import VariantFilter, filter_samples
 from gwas_mpi.io.genotypes import GenotypeFiles
 from gwas_mpi.io.ledger import Ledger
-from gwas_mpi.io.model_file import ModelReader, require_traits
+from gwas_mpi.io.model_file import ModelReader, StoredGroup, require_traits
 from gwas_mpi.io.output import fingerprint
 from gwas_mpi.io.study import read_sample_weights
 from gwas_mpi.io.subset import SampleSubset
 from gwas_mpi.io.variants import Located
 from gwas_mpi.options.common import Filters
 from gwas_mpi.options.gwas import Testing
-from gwas_mpi.parallel.threads import in_threads
+from gwas_mpi.parallel.threads import in_threads, map_on_host
 from gwas_mpi.session import Session
 
 log = logging.getLogger(__name__)
-_BATCH_BYTES = 2**31
-"""For the predictions and covariates of the traits that one pass over the genotypes tests."""
-_BATCH_TRAITS = 128
+_BATCH_BYTES, _BATCH_TRAITS = 2**31, 128
+"""The most of a *batch* of traits, which share a record in the checkpoints. Tasks on any machine must agree on them."""
+_SHARE_OF_GPU = 0.5
+"""Of its free memory, for the traits of a scan. The rest is for the threads' genotypes."""
 MAX_CONDITIONED = 500
 
 
@@ -141,49 +144,78 @@ class TestStep:
         place[~self._samples[place]] = -1
         tested = {"samples tested": int((place >= 0).sum()), "variants tested": sum(unit.n_variants for unit in units)}
         session.count(self._counts | tested)
-        ledger, passes = session.checkpoints(fingerprint([], self._step, list(names))), []
+        ledger, batches = session.checkpoints(fingerprint([], self._step, list(names))), list[list[About]]()
         with session.progress.stage("Testing variants"):
-            for number, scan in enumerate(self._scans(model, names, place)):
-                self._run_pass(scan, number, ledger)
-                passes.append([scan.about(trait) for trait in scan.traits])
+            for scan, sizes in self._scans(model, names, place):
+                edges = np.cumsum([0, *sizes]).tolist()
+                own = {len(batches) + i: slice(*run) for i, run in enumerate(pairwise(edges))}
+                self._run_scan(scan, own, ledger)
+                batches += [[scan.about(trait) for trait in scan.traits[run]] for run in own.values()]
         if ledger.task.count > 1:
             return TestResult({}, model.failed)
         ledger.sync()
         with session.progress.stage("Writing tables"):
-            self._publish(passes, ledger)
+            self._publish(batches, ledger)
         return TestResult({trait: session.output.path / name for trait, name in names.items()}, model.failed)
 
-    def _scans(self, model: ModelReader | PlainModel, names: dict[str, str], place: np.ndarray) -> Iterator[Scan]:
+    def _scans(
+        self, model: ModelReader | PlainModel, names: dict[str, str], place: np.ndarray
+    ) -> Iterator[tuple[Scan, list[int]]]:
+        """Each reading of the genotypes, with the sizes of its batches: one on a CPU, and on a GPU all that fit."""
         about = (self._session, self._files, self._options, self._layout, self._weights, self._conditioned)
-        setting = Setting(*about, self._x_names, exact=isinstance(model, PlainModel))
+        setting = Setting(*about, self._x_names, model)
         for group in map(model.group, range(model.n_groups)):
-            per_sample = 20 * len(group.test_covariates(0)) + 4 * len(group.loco_components) + 50
-            size = int(np.clip(_BATCH_BYTES // (per_sample * len(group.samples)), 1, _BATCH_TRAITS))
+            size = int(np.clip(_BATCH_BYTES // _bytes_a_trait(group), 1, _BATCH_TRAITS))
+            per_scan = size * max(1, self._traits_on_gpu(group) // size)
             for binary in (False, True):
                 wanted = [trait for trait in group.traits if trait in names and model.is_binary[trait] == binary]
-                for start in range(0, len(wanted), size):
-                    yield Scan(setting, group, [*map(model.trait, wanted[start : start + size])], place[group.samples])
+                for own in (wanted[start : start + per_scan] for start in range(0, len(wanted), per_scan)):
+                    sizes = [len(own[start : start + size]) for start in range(0, len(own), size)]
+                    yield Scan(setting, group, own, place[group.samples]), sizes
 
-    def _run_pass(self, scan: Scan, number: int, ledger: Ledger) -> None:
+    def _traits_on_gpu(self, group: StoredGroup) -> int:
+        """The same on all ranks, and 0 if one has no GPU. Two chromosomes' columns are held at a time."""
+        session = self._session
+        free = _SHARE_OF_GPU * session.usable_memory()
+        fitting = int(free // (2 * _bytes_a_trait(group, len(self._conditioned)))) if session.backend.card else 0
+        return min(_BATCH_TRAITS, *session.ranks.gather(fitting))
+
+    def _run_scan(self, scan: Scan, batches: dict[int, slice], ledger: Ledger) -> None:
+        """`batches` are the scan's traits, by the number of their batch."""
         session, sizes = self._session, np.array([unit.n_variants for unit in self._units])
-        mine = session.own_work(sizes, lambda u: f"{number} {u}" in ledger)
+        mine = session.own_work(sizes, lambda u: all(f"{number} {u}" in ledger for number in batches))
+
+        def test_and_keep(u: int, test: Callable[[], Tested]) -> None:
+            rows, dropped = test()
+            for number, own in batches.items():
+                ledger.put(f"{number} {u}", [*rows[own], dropped[own].astype("<i8").tobytes()])
+
         tests = zip(mine, scan.jobs([self._units[u] for u in mine]), strict=True)
-        jobs = (lambda u=u, job=job: ledger.put(f"{number} {u}", job()) for u, job in tests)
-        for done, _ in enumerate(in_threads(jobs, len(mine), session.backend.enter_thread)):
+        for done, _ in enumerate(in_threads((partial(test_and_keep, *job) for job in tests), len(mine))):
             session.progress.update(done + 1, len(mine))
 
-    def _publish(self, passes: Sequence[Sequence[About]], ledger: Ledger) -> None:
+    def _publish(self, batches: Sequence[Sequence[About]], ledger: Ledger) -> None:
         session, units = self._session, range(len(self._units))
-        tables = [(number, part, about) for number, traits in enumerate(passes) for part, about in enumerate(traits)]
+        tables = [(number, part, about) for number, traits in enumerate(batches) for part, about in enumerate(traits)]
         trait_of = {self._names[about.trait]: about.trait for *_, about in tables}
+
+        def write(table: int) -> None:
+            number, part, about = tables[table]
+            runs = (ledger.get(f"{number} {u}", part, len(batches[number]) + 1) for u in units)
+            self._layout.write(folder / self._names[about.trait], about, runs)
+
         with session.output.staging(self._step, trait_of) as folder:
-            for number, part, about in (tables[i] for i in session.ranks.share(len(tables))):
-                runs = (ledger.get(f"{number} {u}", part, len(passes[number]) + 1) for u in units)
-                self._layout.write(folder / self._names[about.trait], about, runs)
-        for number, traits in enumerate(passes if session.ranks.rank == 0 else ()):
+            map_on_host(write, session.ranks.share(len(tables)))
+        for number, traits in enumerate(batches if session.ranks.rank == 0 else ()):
             counts = sum(np.frombuffer(ledger.get(f"{number} {u}", len(traits), len(traits) + 1), "<i8") for u in units)
             for about, row in zip(traits, np.reshape(counts, (len(traits), -1)).tolist(), strict=True):
                 if any(row):
                     session.count(
                         {f"variants {why} {about.trait}": n for why, n in zip(DROPPED, row, strict=True) if n}
                     )
+
+
+def _bytes_a_trait(group: StoredGroup, n_conditioned: int = 0) -> int:
+    """At most: for a trait with samples or weights of its own, whose covariates are then its own too."""
+    per_sample = 20 * (group.n_test_covariates + n_conditioned) + 4 * len(group.loco_components) + 50
+    return per_sample * len(group.samples)

@@ -1,12 +1,13 @@
 """What every association test takes and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from gwas_mpi.backend.dosages import Dosages
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.distributions import normal_tails, student_tails
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class NullModel:
     """What step 1 found for one trait and the chromosome under test."""
 
-    prediction: np.ndarray
+    prediction: Array
     variance_ratio: float
     response: float
 
@@ -36,7 +37,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Associations:
-    """One trait's results, per ALT allele; NaN where a variant cannot be tested."""
+    """Results per ALT allele; NaN where a variant cannot be tested.
+
+    Arrays are [n_traits, n_variants]. Indexing, or iterating, gives one trait's.
+    """
 
     beta: np.ndarray
     standard_error: np.ndarray
@@ -50,30 +54,46 @@ class Associations:
     more: dict[str, np.ndarray] = field(default_factory=dict)
     """The test's own `columns`."""
 
+    def __getitem__(self, trait: int) -> "Associations":
+        return _merged([self], lambda arrays: arrays[0][trait])
+
     @staticmethod
     def join(parts: Sequence["Associations"]) -> "Associations":
-        def joined(arrays: Sequence[Any]) -> Any:
-            if isinstance(arrays[0], dict):
-                return {name: joined([part[name] for part in arrays]) for name in arrays[0]}
-            return None if arrays[0] is None else np.concatenate(arrays)
-
-        return Associations(**joined([vars(part) for part in parts]))
+        """Of consecutive runs of variants."""
+        return parts[0] if len(parts) == 1 else _merged(parts, lambda arrays: np.concatenate(arrays, axis=-1))
 
     @property
     def neg_log10_p(self) -> np.ndarray:
-        z = np.abs(self.beta / self.standard_error)
-        if self.degrees_of_freedom is not None:
-            return student_tails(z, np.maximum(self.degrees_of_freedom, 1).astype(float))
-        return normal_tails(z)
+        z = np.abs(self.beta / self.standard_error).ravel()
+        if self.degrees_of_freedom is None:
+            return normal_tails(z).reshape(self.beta.shape)
+        return student_tails(z, np.maximum(self.degrees_of_freedom, 1).astype(float).ravel()).reshape(self.beta.shape)
+
+
+def _merged(parts: Sequence[Associations], merge: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Associations:
+    """Applies `merge` to the parts' arrays of each name."""
+
+    def merged(arrays: Sequence[Any]) -> Any:
+        if isinstance(arrays[0], dict):
+            return {name: merged([part[name] for part in arrays]) for name in arrays[0]}
+        return None if arrays[0] is None else merge(arrays)
+
+    return Associations(**merged([vars(part) for part in parts]))
 
 
 class AssociationTest(Protocol):
-    """Tests many traits in each product. It is made for those traits and their covariates."""
+    """Tests many traits in each product. It is made for those traits, and then told the rest, in this order.
+
+    A shallow copy keeps its own covariates and null models. Arrays may be on the host or on the device.
+    """
 
     sets: "SampleSets"
 
-    def set_nulls(self, nulls: Sequence[NullModel]) -> None:
-        """Takes each trait's null model for the variants that follow. A shallow copy keeps its own."""
+    def set_covariates(self, covariates: Array) -> None:
+        """Takes [n_covariates, n_samples], without an intercept."""
 
-    def run(self, genotypes: np.ndarray | Dosages) -> list[Associations]:
-        """Tests a run of variants for each trait. Several threads may call this at once."""
+    def set_nulls(self, nulls: Sequence[NullModel]) -> None:
+        """Takes each trait's null model for the variants that follow."""
+
+    def run(self, genotypes: np.ndarray | Dosages) -> Associations:
+        """Tests a run of variants for each trait, and waits for the device once. Several threads may do so at once."""

@@ -1,21 +1,17 @@
 """A run of variants under test, as hard calls or dosages, with missing ones imputed at each trait's own mean."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gwas_mpi.assoc.base import Associations
-from gwas_mpi.assoc.columns import Bundle, Columns, SampleSets
+from gwas_mpi.assoc.columns import CODED_VALUES, Bundle, Columns, SampleSets
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.cpu.missing import MissingCalls
 from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane
 from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array
 from gwas_mpi.covariates import LEAST_LEFT
-
-_VALUES = {"additive": (2, 0, 1, 0), "dominant": (1, 0, 1, 0), "recessive": (1, 0, 0, 0)}
-"""Of each code."""
 
 
 class Batch(ABC):
@@ -26,6 +22,8 @@ class Batch(ABC):
     """
 
     info: np.ndarray | None = None
+    genotypes: np.ndarray
+    """The packed codes or the levels, on the host."""
 
     def _describe(self, sets: SampleSets, called: np.ndarray, total: np.ndarray, hets: np.ndarray) -> np.ndarray:
         """From the sums of ALT and of heterozygotes in `sets.tallied`. Returns how many samples have one copy."""
@@ -51,149 +49,140 @@ class Batch(ABC):
         """Turns an effect of x into one of ALT."""
         self.minor_mean = np.where(self.flipped, top - mean, mean)
 
-    def results(self, s: int, beta: np.ndarray, error: np.ndarray, **more: Any) -> Associations:
-        """Of a trait with the samples of set `s`, from its effects of x."""
-        info = None if self.info is None else self.info[s]
-        return Associations(
-            beta * self.sign, error, self.frequency[s], self.called[s], self.minor_count[s], info, **more
-        )
+    def results(self, set_of: np.ndarray, beta: np.ndarray, error: np.ndarray, **more: Any) -> Associations:
+        """Of traits that have the samples of these sets, from their effects of x."""
+        info = None if self.info is None else self.info[set_of]
+        described = (self.frequency[set_of], self.called[set_of], self.minor_count[set_of])
+        return Associations(beta * self.sign, error, *described, info, **more)
 
     @abstractmethod
-    def dot(self, columns: Columns, power: int = 1) -> np.ndarray:
-        """columns @ x^power, [n_rows, n_variants]."""
+    def dot(self, columns: Columns) -> np.ndarray:
+        """columns @ x, or columns @ x^2 for those that the bundle squares; [n_rows, n_variants]."""
 
     @abstractmethod
-    def on_host(self, index: np.ndarray, s: int) -> tuple[np.ndarray, np.ndarray]:
-        """The packed codes or the levels of the variants `index`; and x at each code, or at 0, missing and 2 LEVEL."""
+    def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
+        """For each pair of a set and a variant: x at each code, or at 0, missing and 2 LEVEL."""
 
 
 class VariantBatch(Batch):
     """Of packed hard calls."""
 
-    def __init__(self, backend: Backend, codes: np.ndarray, sets: SampleSets) -> None:
-        self._backend, self._host_codes, self._codes = backend, codes, backend.to_device(codes)
-        counts = backend.to_host(backend.count_codes(self._codes, sets.packed))
-        hom, het, values = counts[..., HOM_ALT], counts[..., HET], np.array(_VALUES[sets.reading.coding], np.uint8)
+    def __init__(self, backend: Backend, codes: np.ndarray, bundle: Bundle) -> None:
+        self.genotypes, self._powers, sets, n_sets = codes, bundle.powers, bundle.sets, len(bundle.sets.masks)
+        on_device, (top, middle) = backend.to_device(codes), CODED_VALUES[sets.reading.coding]
+        counts = backend.count_codes(on_device, sets.packed)
+        # The device chooses x as `_code` will, and a GPU takes missing calls for granted, so that it need not be asked.
+        plain, mirrored, uncalled = sets.tables_on_device
+        totals = (counts[:n_sets].sum(axis=0)[:, None] * sets.tables_on_device[:2]).sum(axis=2)
+        tables = backend.xp.where(totals[:, :1] > totals[:, 1:], mirrored, plain)
+        may_lack = bool(backend.card or counts[:n_sets, :, MISSING].any())
+        self._sparse = MissingCalls.find(codes, backend.sparse_share) if may_lack else None
+        products = [backend.dot(on_device, tables**power, columns.digits) for columns, power in self._powers.items()]
+        if may_lack and not self._sparse:
+            uncalled = backend.to_device(backend.xp.broadcast_to(uncalled, tables.shape))
+            products += [backend.dot(on_device, uncalled, columns.digits) for columns in self._powers]
+        counts, *products = backend.all_to_host([counts, *products])
+        self._products = dict(zip(self._powers, products, strict=False))
+        self._missing = dict(zip(self._powers, products[len(self._powers) :], strict=False))
+
+        hom, het = counts[..., HOM_ALT], counts[..., HET]
         self._describe(sets, sets.sizes - counts[..., MISSING], 2 * hom + het, het)
-        self.counts, (top, _, middle, _) = counts[: len(sets.masks)], values.tolist()
-        hom, het = hom[: len(sets.masks)], het[: len(sets.masks)]
+        hom, het = hom[:n_sets], het[:n_sets]
         self._code(top, top * hom + middle * het, top**2 * hom + middle * het)
-        self.minor_tables = np.where(self.flipped[:, None], top - values, values)
-        self.minor_tables[:, MISSING] = 0
-        self._has_missing = bool(self.counts[..., MISSING].any())
-        self._sparse = MissingCalls.find(codes, backend.sparse_share) if self._has_missing else None
+        self._tables = sets.tables
 
-    def _dot(self, tables: np.ndarray, columns: Columns) -> Array:
-        return self._backend.to_host(self._backend.dot(self._codes, self._backend.to_device(tables), columns.digits))
+    def dot(self, columns: Columns) -> np.ndarray:
+        product = self._products[columns]
+        missing = self._sparse.dot(columns.by_sample, len(product)) if self._sparse else self._missing.get(columns)
+        if missing is None:
+            return product
+        return product + missing * (self.minor_mean ** self._powers[columns])[columns.set_of_row]
 
-    def dot(self, columns: Columns, power: int = 1) -> np.ndarray:
-        product = self._dot(self.minor_tables**power, columns)
-        if self._has_missing:
-            uncalled = np.zeros_like(self.minor_tables)
-            uncalled[:, MISSING] = 1
-            missing = (
-                self._sparse.dot(columns.by_sample, len(product)) if self._sparse else self._dot(uncalled, columns)
-            )
-            product += missing * self.minor_mean[columns.set_of_row] ** power
-        return product
-
-    def on_host(self, index: np.ndarray, s: int) -> tuple[np.ndarray, np.ndarray]:
-        values = self.minor_tables[index].astype(np.float64)
-        values[:, MISSING] = self.minor_mean[s, index]
-        return self._host_codes[index], values
+    def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
+        values = self._tables[self.flipped[variants].astype(int)].astype(np.float64)
+        values[:, MISSING] = self.minor_mean[sets, variants]
+        return values
 
 
 class DosageBatch(Batch):
-    def __init__(self, backend: Backend, dosages: Dosages, sets: SampleSets, bundle: Bundle | None = None) -> None:
-        self._backend, self._any_missing, n = backend, dosages.any_missing, len(sets.masks)
-        self._host_levels, self._levels = dosages.levels, backend.to_device(dosages.levels)
+    def __init__(self, backend: Backend, dosages: Dosages, bundle: Bundle) -> None:
+        self._bundle, sets, n_sets = bundle, bundle.sets, len(bundle.sets.masks)
         self._sparse = MissingCalls.find(dosages.levels, backend.sparse_share) if dosages.any_missing else None
-        self._ready: dict[Columns, np.ndarray] = {}
-        if bundle and sets.reading.coding == "additive":
-            sums = self._product(bundle.words, 2, len(sets.tallied))
-            self._ready = {columns: sums[:, rows] for columns, rows in bundle.rows.items()}
-        missing, total, squares = self._sums(sets.columns, 2)
-        hets = dosages.hets
-        if hets.dtype == np.int16:
-            hets = backend.to_host(
-                backend.dot_words(backend.to_device(hets), (Plane.LEVEL,), sets.columns.words.words)
-            )[0]
-        hets = hets / LEVEL
+        self._is_dense = dosages.any_missing and not self._sparse
+        planes = (Plane.LEVEL, Plane.SQUARE_LOW, Plane.SQUARE_HIGH, *([Plane.MISSING] if self._is_dense else []))
+        masks, is_recoded = sets.columns.words.words, sets.reading.coding != "additive"
+        self.genotypes = _recoded(dosages, sets.reading.coding) if is_recoded else dosages.levels
+        wanted = {"coded": backend.dot_words(backend.to_device(self.genotypes), planes, bundle.words, bundle.n_squared)}
+        if is_recoded:
+            wanted["alt"] = backend.dot_words(backend.to_device(dosages.levels), planes, masks)
+        if dosages.hets.dtype == np.int16:
+            wanted["hets"] = backend.dot_words(backend.to_device(dosages.hets), (Plane.LEVEL,), masks)[0]
+        found = dict(zip(wanted, backend.all_to_host(list(wanted.values())), strict=True))
+        self._products = found["coded"]
+        hets = (found["hets"] if dosages.hets.dtype == np.int16 else dosages.hets) / LEVEL
+
+        coded = self._sums(sets.columns, self._products[:, bundle.rows[sets.columns]])
+        missing, total, squares = self._sums(sets.columns, found["alt"]) if is_recoded else coded
         single = self._describe(sets, sets.sizes - missing.astype(int), total, hets)
-        total, squares, hets = total[:n], squares[:n], hets[:n]
+        total, squares, hets = total[:n_sets], squares[:n_sets], hets[:n_sets]
         # IMPUTE's measure needs the probabilities; without them MaCH's r2 is the usual one.
         frequency = total / np.maximum(2 * self.called, 1)
         expected = 2 * frequency * (1 - frequency) * (self.called + single)
         expected[expected <= 0] = np.nan
         impute, mach = 1 - (2 * total - hets - squares) / expected, (squares - 2 * frequency * total) / expected
         self.info = np.clip(np.where(dosages.has_probabilities, impute, mach), 0, 1)
-        if (coding := sets.reading.coding) != "additive":
-            twice = dosages.levels + (dosages.hets if coding == "dominant" else -dosages.hets)
-            self._host_levels = np.maximum(twice, np.minimum(dosages.levels, 0)) >> 1
-            self._levels = backend.to_device(self._host_levels)
-            _, total, squares = (sums[:n] for sums in self._sums(sets.columns, 2))
-        self._code(max(_VALUES[coding]), total, squares)
+        self._code(CODED_VALUES[sets.reading.coding][0], coded[1][:n_sets], coded[2][:n_sets])
 
-    def _product(self, words: Array, power: int, n_squared: int | None = None) -> np.ndarray:
-        planes = (Plane.LEVEL, Plane.SQUARE_LOW, Plane.SQUARE_HIGH)[: 2 * power - 1]
-        planes += (Plane.MISSING,) * (self._any_missing and not self._sparse)
-        return self._backend.to_host(self._backend.dot_words(self._levels, planes, words, n_squared))
-
-    def _sums(self, columns: Columns, power: int) -> list[np.ndarray]:
-        """The products of `columns` with the missing indicator, and with each power of the other dosages."""
-        (words, scale, _), dense = columns.words, self._any_missing and not self._sparse
-        sums = self._ready.pop(columns) if columns in self._ready else self._product(words, power)
-        sums = (sums if len(words) == len(scale) else sums[:, ::2] + WORD * sums[:, 1::2]) * scale[:, None]
-        missing = sums[-1] if dense else np.zeros(sums.shape[1:])
+    def _sums(self, columns: Columns, by_plane: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The products of `columns` with the missing indicator, with the other dosages, and with their squares."""
+        words, scale, _ = columns.words
+        sums = (by_plane if len(words) == len(scale) else by_plane[:, ::2] + WORD * by_plane[:, 1::2]) * scale[:, None]
+        missing = sums[-1] if self._is_dense else np.zeros(sums.shape[1:])
         if self._sparse:
             missing += self._sparse.dot(columns.by_sample, len(scale))
-        squares = [(sums[1] + 2**SQUARE_BITS * sums[2] - missing) / LEVEL**2] if power == 2 else []
-        return [missing, (sums[0] + missing) / LEVEL, *squares]
+        return missing, (sums[0] + missing) / LEVEL, (sums[1] + 2**SQUARE_BITS * sums[2] - missing) / LEVEL**2
 
-    def dot(self, columns: Columns, power: int = 1) -> np.ndarray:
-        (missing, first, *second), total = self._sums(columns, power), columns.words.total
+    def dot(self, columns: Columns) -> np.ndarray:
+        power, total = self._bundle.powers[columns], columns.words.total
+        missing, first, second = self._sums(columns, self._products[:, self._bundle.rows[columns]])
         called, mean = total[:, None] - missing, self.minor_mean[columns.set_of_row] ** power
         if power == 1:
             product = np.where(self.flipped, self.top * called - first, first)
         else:
-            product = second[0] + self.flipped * (self.top**2 * called - 2 * self.top * first)
+            product = second + self.flipped * (self.top**2 * called - 2 * self.top * first)
         # Rounding a column with few values shifts its sum, and that is undone at the mean.
         return product + (missing + (columns.total - total)[:, None]) * mean
 
-    def on_host(self, index: np.ndarray, s: int) -> tuple[np.ndarray, np.ndarray]:
-        at_zero = self.top * self.flipped[index]
-        values = np.stack([at_zero, self.minor_mean[s, index], at_zero + 2 * self.sign[index]], axis=1)
-        return self._host_levels[index], values
+    def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
+        at_zero = self.top * self.flipped[variants]
+        return np.stack([at_zero, self.minor_mean[sets, variants], at_zero + 2 * self.sign[variants]], axis=1)
 
 
-def batch_of(
-    backend: Backend, genotypes: np.ndarray | Dosages, sets: SampleSets, bundle: Bundle | None = None
-) -> Batch:
+def _recoded(dosages: Dosages, coding: str) -> np.ndarray:
+    """The levels of the chance to carry ALT, or to carry it twice."""
+    twice = dosages.levels + (dosages.hets if coding == "dominant" else -dosages.hets)
+    return np.maximum(twice, np.minimum(dosages.levels, 0)) >> 1
+
+
+def batch_of(backend: Backend, genotypes: np.ndarray | Dosages, bundle: Bundle) -> Batch:
     if isinstance(genotypes, Dosages):
-        return DosageBatch(backend, genotypes, sets, bundle)
-    return VariantBatch(backend, genotypes, sets)
+        return DosageBatch(backend, genotypes, bundle)
+    return VariantBatch(backend, genotypes, bundle)
 
 
 class WeightedAdjustment:
     """Adjusts variants for covariates where each trait has its own weights, which are 0 outside its samples."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        bases: Sequence[np.ndarray],
-        weights: np.ndarray,
-        set_of: np.ndarray,
-        dosages: bool = False,
-    ) -> None:
-        """`bases` are orthonormal under `weights`, and each begins with the constant."""
-        self._sizes, self._set_of = [len(basis) for basis in bases], set_of
-        rows = np.concatenate([basis * weight for basis, weight in zip(bases, weights, strict=True)], dtype=np.float32)
-        self._covariates = Columns(backend, rows, set_of.repeat(self._sizes), 2, dosages)
-        self._weights = Columns(backend, weights, set_of, None, dosages)
+    def __init__(self, backend: Backend, rows: Array, weights: Array, set_of: np.ndarray, dosages: bool) -> None:
+        """`rows` [n_traits, n, n_samples] are each trait's orthonormal basis times its weights, and then any zeros."""
+        self._set_of, (n_traits, size, n_samples) = set_of, rows.shape
+        self.covariates = Columns(backend, rows.reshape(n_traits * size, n_samples), set_of.repeat(size), 2, dosages)
+        self.weights = Columns(backend, weights, set_of, None, dosages)
+        """A bundle must square these."""
 
-    def __call__(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each trait's loadings [n_covariates, n_variants], and the weighted sums of squares that they leave."""
-        loadings = np.split(batch.dot(self._covariates), np.cumsum(self._sizes)[:-1])
-        squares = batch.dot(self._weights, power=2)
-        left = squares - [(rows**2).sum(axis=0) for rows in loadings]
+    def __call__(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """The loadings [n_traits, n, n_variants], and the weighted sums of squares that they leave."""
+        squares = batch.dot(self.weights)
+        loadings = batch.dot(self.covariates).reshape(len(squares), -1, squares.shape[1])
+        left = squares - np.einsum("tcv,tcv->tv", loadings, loadings)
         return loadings, np.where((left > LEAST_LEFT * squares) & (batch.squares[self._set_of] > 1e-6), left, np.nan)

@@ -1,7 +1,6 @@
 """What variants under test are multiplied by: sets of samples, and rows over samples."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -10,9 +9,11 @@ from gwas_mpi.assoc.base import Reading
 from gwas_mpi.backend.base import Backend, Digits, slices_for
 from gwas_mpi.backend.cpu.missing import by_sample
 from gwas_mpi.backend.dosages import Words, to_words
-from gwas_mpi.backend.layout import Array, pack, pad_samples
+from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, MISSING, Array, pack, pad_samples
 
 _PRECISION = 1e-5
+CODED_VALUES = {"additive": (2, 1), "dominant": (1, 1), "recessive": (1, 0)}
+"""Of two ALT alleles, and of one."""
 
 
 class SampleSets:
@@ -20,65 +21,64 @@ class SampleSets:
 
     def __init__(self, backend: Backend, masks: Sequence[np.ndarray], reading: Reading | None = None) -> None:
         place: dict[bytes, int] = {}
-        self._backend, self.reading = backend, reading or Reading()
+        self.reading = reading or Reading()
         self.index = np.array([place.setdefault(mask.tobytes(), len(place)) for mask in masks])
         self.masks = np.array([np.frombuffer(key, bool) for key in place])
         haploid = self.reading.haploid
         self.tallied = self.masks if haploid is None else np.vstack([self.masks, self.masks & haploid])
         """The masks, and then perhaps those of their samples that may have one copy."""
+        self.sizes = np.count_nonzero(self.tallied, axis=1, keepdims=True)
+        if self.reading.dosages:
+            self.masks_as_words, ones = pad_samples(self.tallied, np.int16), np.ones(len(self.tallied))
+            self.columns = Columns(backend, backend.to_device(self.tallied, np.int8), np.arange(len(ones)), 1, True)
+            self.columns.words = Words(backend.to_device(self.masks_as_words), ones, self.columns.total)
+        else:
+            self.packed = backend.to_device(pack(self.tallied))
+            self.tables = _coded_tables(*CODED_VALUES[self.reading.coding])
+            self.tables_on_device = backend.to_device(self.tables)
 
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        return self.tallied.sum(axis=1, keepdims=True)
 
-    @cached_property
-    def packed(self) -> Array:
-        return self._backend.to_device(pack(self.tallied))
-
-    @cached_property
-    def masks_as_words(self) -> np.ndarray:
-        return pad_samples(self.tallied, np.int16)
-
-    @cached_property
-    def columns(self) -> "Columns":
-        """`tallied`, for dosages."""
-        ones, words = np.ones(len(self.tallied)), self._backend.to_device(self.masks_as_words)
-        columns = Columns(self._backend, self.tallied, np.arange(len(ones)), 1, dosages=True)
-        columns.words = Words(words, ones, columns.total)
-        return columns
+def _coded_tables(top: int, middle: int) -> np.ndarray:
+    """[3, 4]: the value of each code in the coded variant, in its mirror image, and in the mark of a missing call."""
+    tables = np.zeros((3, 4), np.uint8)
+    tables[0, [HOM_ALT, HET]], tables[1, [HOM_REF, HET]], tables[2, MISSING] = (top, middle), (top, top - middle), 1
+    return tables
 
 
 class Columns:
     """Rows over samples, ready for products with one form of genotypes. Each is 0 outside its set of samples."""
 
     def __init__(
-        self,
-        backend: Backend,
-        rows: np.ndarray,
-        set_of_row: np.ndarray,
-        n_slices: int | None = None,
-        dosages: bool = False,
+        self, backend: Backend, rows: Array, set_of_row: np.ndarray, n_slices: int | None = None, dosages: bool = False
     ) -> None:
-        """By default, there are as many slices as a test statistic needs."""
+        """`rows` are on the device. By default, there are as many slices as a test statistic needs."""
         self.set_of_row, n_slices = set_of_row, n_slices or slices_for(rows, _PRECISION)
-        self.by_sample = by_sample(rows if backend.sparse_share else rows[:, :0])
+        self.by_sample = by_sample(backend.to_host(rows) if backend.sparse_share else np.zeros((0, 0)))
         self.digits: Digits
         self.words: Words
         if dosages:
-            words = to_words(rows, 1 if n_slices <= 2 else 2)
-            self.words = words._replace(words=backend.to_device(words.words))
-            self.total = rows.sum(axis=1, dtype=float)
+            self.words = to_words(rows, 1 if n_slices <= 2 else 2)
+            self.total = backend.to_host(rows.sum(axis=1, dtype=float))
         else:
-            self.digits = backend.to_digits(backend.to_device(pad_samples(rows)), n_slices)
+            self.digits = backend.to_digits(backend.to_padded(rows), n_slices)
 
 
 class Bundle:
-    """Several `Columns` for dosages, with the masks of `sets` first, so that one pass over the levels serves all."""
+    """All the `Columns` of a test, so that a batch can start every product before it waits for any.
 
-    def __init__(self, backend: Backend, sets: SampleSets, others: Sequence[Columns]) -> None:
-        members = [sets.columns, *others]
-        edges = np.cumsum([0, *(len(columns.words.words) for columns in members)]).tolist()
-        self.rows = {columns: slice(*run) for columns, run in zip(members, pairwise(edges), strict=True)}
-        self.words = backend.empty((edges[-1], sets.masks_as_words.shape[1]), np.int16)
-        for columns, rows in self.rows.items():
-            self.words[rows] = columns.words.words
+    For dosages their words are stacked under the masks of `sets`, and one pass over the levels serves all.
+    """
+
+    def __init__(
+        self, backend: Backend, sets: SampleSets, plain: Sequence[Columns], squared: Sequence[Columns] = ()
+    ) -> None:
+        """`plain` are multiplied by the variants, and `squared` by their squares."""
+        self.sets, self.powers = sets, dict.fromkeys(squared, 2) | dict.fromkeys(plain, 1)
+        if sets.reading.dosages:
+            members = [sets.columns, *self.powers]
+            edges = np.cumsum([0, *(len(columns.words.words) for columns in members)]).tolist()
+            self.rows = {columns: slice(*run) for columns, run in zip(members, pairwise(edges), strict=True)}
+            self.n_squared = edges[1 + len(squared)]
+            self.words = backend.empty((edges[-1], sets.masks_as_words.shape[1]), np.int16)
+            for columns, rows in self.rows.items():
+                self.words[rows] = columns.words.words

@@ -6,7 +6,6 @@ With x the variant adjusted for the covariates on the trait's own samples, and d
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from gwas_mpi.assoc.batch import batch_of
 from gwas_mpi.assoc.columns import Bundle, Columns, SampleSets
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.covariates import LEAST_LEFT, orthonormal_basis, project_out, with_intercept
 from gwas_mpi.traits import Trait
 
@@ -23,50 +23,47 @@ class LinearTest:
     """An `AssociationTest`. Traits with the same samples share their covariates' columns."""
 
     def __init__(
-        self,
-        backend: Backend,
-        traits: Sequence[Trait],
-        covariates: np.ndarray,
-        reading: Reading | None = None,
-        exact: bool = False,
+        self, backend: Backend, traits: Sequence[Trait], reading: Reading | None = None, exact: bool = False
     ) -> None:
         """If `exact`, the residual variance is the full model's, and the test is the t-test of least squares."""
-        self._backend, self._traits, self._exact = backend, traits, exact
+        self._backend, self._traits, self._exact = backend, [trait.on(backend) for trait in traits], exact
         self.sets = SampleSets(backend, [trait.observed for trait in traits], reading)
-        self._bases = [orthonormal_basis(with_intercept(covariates), mask) * mask for mask in self.sets.masks]
-        self._dof = self.sets.masks.sum(axis=1) - [len(basis) for basis in self._bases]
+        self._masks = backend.to_device(self.sets.masks)
+
+    def set_covariates(self, covariates: Array) -> None:
+        backend, covariates = self._backend, with_intercept(self._backend.to_device(covariates))
+        self._bases = backend.map(lambda mask: orthonormal_basis(covariates, mask) * mask, list(self._masks))
+        self._sizes = np.array([len(basis) for basis in self._bases])
+        self._dof = self.sets.sizes[: len(self._sizes), 0] - self._sizes
         # The intercept's part follows from the counts, exactly.
-        set_of_row = np.repeat(np.arange(len(self._bases)), [len(basis) - 1 for basis in self._bases])
-        self._edges = np.searchsorted(set_of_row, np.arange(1, len(self._bases)))
-        rows = np.concatenate([basis[1:] for basis in self._bases], dtype=np.float32)
+        set_of_row = np.repeat(np.arange(len(self._bases)), self._sizes - 1)
+        self._is_of_set = (set_of_row == np.arange(len(self._bases))[:, None]).astype(float)
+        rows = backend.xp.concatenate([basis[1:].astype(np.float32) for basis in self._bases])
         self._covariates = Columns(backend, rows, set_of_row, 2, self.sets.reading.dosages) if len(rows) else None
 
     def set_nulls(self, nulls: Sequence[NullModel]) -> None:
-        set_of = self.sets.index
-        residuals = np.array([trait.less(null.prediction) for trait, null in zip(self._traits, nulls, strict=True)])
+        backend, xp, set_of = self._backend, self._backend.xp, self.sets.index
+        predictions = (backend.to_device(null.prediction) for null in nulls)
+        residuals = xp.stack([trait.less(row) for trait, row in zip(self._traits, predictions, strict=True)])
         for s, basis in enumerate(self._bases):
-            residuals[set_of == s] = project_out(residuals[set_of == s], basis)
-        spread = np.sqrt((residuals**2).sum(axis=1) / self._dof[set_of])
-        self._residuals = Columns(self._backend, residuals / spread[:, None], set_of, None, self.sets.reading.dosages)
-        others = [*filter(None, [self._covariates]), self._residuals]
-        self._bundle = Bundle(self._backend, self.sets, others) if self.sets.reading.dosages else None
-        self._unit = spread / [null.response for null in nulls]
-        self._ratio: list[Any] = [null.variance_ratio for null in nulls]
+            own = np.flatnonzero(set_of == s)
+            residuals[own] = project_out(residuals[own], basis)
+        spread = np.sqrt(backend.to_host((residuals**2).sum(axis=1)) / self._dof[set_of])
+        residuals /= backend.to_device(spread[:, None])
+        self._residuals = Columns(backend, residuals, set_of, None, self.sets.reading.dosages)
+        self._bundle = Bundle(backend, self.sets, [*filter(None, [self._covariates]), self._residuals])
+        self._unit = (spread / [null.response for null in nulls])[:, None]
+        self._ratio = np.array([[null.variance_ratio] for null in nulls])
 
-    def run(self, genotypes: np.ndarray | Dosages) -> list[Associations]:
-        batch, found = batch_of(self._backend, genotypes, self.sets, self._bundle), []
-        left = batch.squares.copy()
-        if self._covariates:
-            for s, loadings in enumerate(np.split(batch.dot(self._covariates), self._edges)):
-                left[s] -= np.einsum("ij,ij->j", loadings, loadings)
-        left[left <= LEAST_LEFT * np.maximum(batch.squares, 1e-3)] = np.nan
-        scores = batch.dot(self._residuals)
-        for score, unit, ratio, s in zip(scores, self._unit, self._ratio, self.sets.index, strict=True):
-            dof = None
-            if self._exact:
-                ratio = np.maximum(self._dof[s] - score**2 / left[s], 1e-9) / (self._dof[s] - 1)
-                dof = batch.called[s] - len(self._bases[s]) - 1
-            found.append(
-                batch.results(s, score * unit / left[s], unit * np.sqrt(ratio / left[s]), degrees_of_freedom=dof)
-            )
-        return found
+    def run(self, genotypes: np.ndarray | Dosages) -> Associations:
+        batch, set_of = batch_of(self._backend, genotypes, self._bundle), self.sets.index
+        explained = self._is_of_set @ batch.dot(self._covariates) ** 2 if self._covariates else 0
+        left = batch.squares - explained
+        left = np.where(left > LEAST_LEFT * np.maximum(batch.squares, 1e-3), left, np.nan)[set_of]
+        scores, ratio, dof = batch.dot(self._residuals), self._ratio, None
+        if self._exact:
+            null_dof = self._dof[set_of, None]
+            ratio = np.maximum(null_dof - scores**2 / left, 1e-9) / (null_dof - 1)
+            dof = batch.called[set_of] - self._sizes[set_of, None] - 1
+        beta, error = scores * self._unit / left, self._unit * np.sqrt(ratio / left)
+        return batch.results(set_of, beta, error, degrees_of_freedom=dof)

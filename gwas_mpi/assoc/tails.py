@@ -27,37 +27,41 @@ _LONGEST = 40.0
 
 
 class NullSamples(NamedTuple):
-    """A trait's null model, in float32."""
+    """The traits' null models, in float32."""
 
-    probabilities: np.ndarray
-    basis: np.ndarray  # [n_covariates, n_samples], orthonormal under p (1 - p)
-    by_sample: np.ndarray  # [n_samples, n_covariates + 1]: the same two, together for each carrier
+    probabilities: np.ndarray  # [n_traits, n_samples]
+    basis: np.ndarray  # [n_covariates, n_samples]: spans the covariates of every trait
+    by_sample: np.ndarray  # its transpose, which has a carrier's values together
 
     @staticmethod
-    def of(probabilities: np.ndarray, basis: np.ndarray) -> "NullSamples":
-        rows = np.vstack([basis, probabilities], dtype=np.float32)
-        return NullSamples(rows[-1], rows[:-1], np.ascontiguousarray(rows.T))
+    def of(basis: np.ndarray) -> "NullSamples":
+        """With no traits yet."""
+        return NullSamples(basis[:0], basis, np.ascontiguousarray(basis.T))
+
+
+class Doubtful(NamedTuple):
+    """The tests to correct, each of one variant and one trait."""
+
+    variant: np.ndarray
+    trait: np.ndarray
+    values: np.ndarray  # [n, 3 or 4], from `Batch.values`
+    coefficients: np.ndarray  # [n, n_covariates]: of the variant's weighted regression on `NullSamples.basis`
+    scores: np.ndarray
+    variances: np.ndarray
 
 
 def correct_tails(
-    codes: np.ndarray,
-    dosages: np.ndarray,
-    loadings: np.ndarray,
-    scores: np.ndarray,
-    variances: np.ndarray,
-    null: NullSamples,
-    correction: str,
+    genotypes: np.ndarray, tests: Doubtful, null: NullSamples, correction: str
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Firth's estimate for each variant, the |z| that has its corrected p-value, and the name of that test.
-
-    `codes` and `dosages` are from `Batch.on_host`, and `loadings` [n_covariates, n] are on the basis of `null`.
-    """
+    """Firth's estimate for each test, the |z| that has its corrected p-value, and the name of that test."""
     from scipy.special import log_ndtr, ndtri_exp
 
-    out, needs_tails = np.full((len(codes), 4), np.inf), (correction == "spa") | (variances < _FEW_EXPECTED)
-    by_variant = np.ascontiguousarray(loadings.T, np.float32)
+    out = np.full((len(tests.scores), 4), np.inf)
+    needs_tails = (correction == "spa") | (tests.variances < _FEW_EXPECTED)
+    places = np.stack([tests.variant, tests.trait], axis=1)
+    values, coefficients = (np.ascontiguousarray(array, np.float32) for array in (tests.values, tests.coefficients))
     _solve_all(
-        codes.view(np.uint64), dosages.astype(np.float32), by_variant, scores, variances, *null, needs_tails, out
+        genotypes.view(np.uint64), places, values, coefficients, tests.scores, tests.variances, *null, needs_tails, out
     )
     estimate, statistic, near_tail, far_tail = out.T
     firth = np.sqrt(np.maximum(statistic, 1e-12))
@@ -153,6 +157,7 @@ def _solve_one(terms: tuple, score: float, variance: float, needs_tails: bool, o
 @parallel_kernel
 def _solve_all(
     words: np.ndarray,
+    places: np.ndarray,
     dosages: np.ndarray,
     loadings: np.ndarray,
     scores: np.ndarray,
@@ -163,7 +168,7 @@ def _solve_all(
     needs_tails: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    for j in numba.prange(len(words)):
-        null = (probabilities, basis, by_sample)
-        terms = cumulant_terms((words[j], dosages[j], loadings[j]), null, scores[j], variances[j])
+    for j in numba.prange(len(places)):
+        null = (probabilities[places[j, 1]], basis, by_sample)
+        terms = cumulant_terms((words[places[j, 0]], dosages[j], loadings[j]), null, scores[j], variances[j])
         _solve_one(terms, scores[j], variances[j], needs_tails[j], out[j])

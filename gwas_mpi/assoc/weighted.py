@@ -14,9 +14,10 @@ import numpy as np
 
 from gwas_mpi.assoc.base import Associations, NullModel, Reading
 from gwas_mpi.assoc.batch import WeightedAdjustment, batch_of
-from gwas_mpi.assoc.columns import Columns, SampleSets
+from gwas_mpi.assoc.columns import Bundle, Columns, SampleSets
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.covariates import orthonormal_basis, project_out, with_intercept
 from gwas_mpi.kinship import Kinship
 from gwas_mpi.traits import Trait
@@ -29,49 +30,49 @@ class WeightedTest:
         self,
         backend: Backend,
         traits: Sequence[Trait],
-        covariates: np.ndarray,
         weights: np.ndarray,
         kinship: Kinship,
         reading: Reading | None = None,
     ) -> None:
-        self._backend, self._traits, self._kinship = backend, traits, kinship
+        self._backend, self._traits, self._kinship = backend, [t.on(backend) for t in traits], kinship.on(backend)
         self.sets = SampleSets(backend, [trait.observed for trait in traits], reading)
         self._dosages = self.sets.reading.dosages
-        self._weights = self.sets.masks * weights / weights.max()
-        self._bases = [orthonormal_basis(with_intercept(covariates), row) for row in self._weights]
-        self._adjust = WeightedAdjustment(
-            backend, self._bases, self._weights, np.arange(len(self._bases)), self._dosages
-        )
+        self._weights = backend.to_device(self.sets.masks * weights / weights.max())
+
+    def set_covariates(self, covariates: Array) -> None:
+        backend, covariates = self._backend, with_intercept(self._backend.to_device(covariates))
+        self._bases = backend.xp.zeros((len(self._weights), *covariates.shape))
+        """A dropped covariate leaves a last row of zeros."""
+        for padded, weights in zip(self._bases, self._weights, strict=True):
+            basis = orthonormal_basis(covariates, weights)
+            padded[: len(basis)] = basis
+        rows = (self._bases * self._weights[:, None]).astype(np.float32)
+        self._adjust = WeightedAdjustment(backend, rows, self._weights, np.arange(len(rows)), self._dosages)
 
     def set_nulls(self, nulls: Sequence[NullModel]) -> None:
-        set_of, scores, self._meats, self._units, self._ratios = self.sets.index, [], [], [], []
-        for trait, null, s in zip(self._traits, nulls, set_of, strict=True):
-            basis, weights, observed = self._bases[s], self._weights[s], trait.observed
-            residual = project_out(trait.less(null.prediction), basis, weights) * observed
-            spread = np.sqrt(np.average(residual**2, weights=weights))
-            scores.append(weights * residual / spread)
-            self._meats.append(basis * scores[-1] ** 2)
-            self._units.append(spread / null.response)
+        backend, xp, set_of = self._backend, self._backend.xp, self.sets.index
+        size, n_samples = self._bases.shape[1:]
+        scores, crosses = xp.zeros((len(nulls), n_samples)), xp.zeros((len(nulls), size, n_samples), np.float32)
+        self._meats, (self._units, self._ratios) = np.zeros((len(nulls), size, size)), np.zeros((2, len(nulls), 1))
+        for t, (trait, null) in enumerate(zip(self._traits, nulls, strict=True)):
+            basis, weights, observed = self._bases[set_of[t]], self._weights[set_of[t]], trait.observed.astype(float)
+            residual = project_out(trait.less(backend.to_device(null.prediction)), basis, weights) * observed
+            spread = float(residual**2 @ weights / weights.sum()) ** 0.5
+            scores[t] = weights * residual / spread
+            crosses[t] = meat = basis * scores[t] ** 2
+            self._meats[t], self._units[t] = backend.to_host(meat @ basis.T), spread / null.response
             # Weights change how much relatives count, and step 1 measured that without them.
-            change = self._kinship.variance_ratio(scores[-1], observed) / self._kinship.variance_ratio(
-                residual, observed
-            )
-            self._ratios.append(null.variance_ratio * change)
-        sizes = [len(meat) for meat in self._meats]
-        self._scores, self._squares = (
-            Columns(self._backend, np.array(scores) ** power, set_of, None, self._dosages) for power in (1, 2)
-        )
-        self._crosses = Columns(self._backend, np.concatenate(self._meats), set_of.repeat(sizes), 3, self._dosages)
-        self._meats = [meat @ self._bases[s].T for meat, s in zip(self._meats, set_of, strict=True)]
+            weighted, plain = (self._kinship.variance_ratio(row, observed) for row in (scores[t], residual))
+            self._ratios[t] = null.variance_ratio * float(weighted / plain)
+        self._scores, self._squares = (Columns(backend, scores**p, set_of, None, self._dosages) for p in (1, 2))
+        self._crosses = Columns(backend, crosses.reshape(-1, n_samples), set_of.repeat(size), 3, self._dosages)
+        plain_columns = [self._adjust.covariates, self._scores, self._crosses]
+        self._bundle = Bundle(backend, self.sets, plain_columns, [self._adjust.weights, self._squares])
 
-    def run(self, genotypes: np.ndarray | Dosages) -> list[Associations]:
-        batch = batch_of(self._backend, genotypes, self.sets)
-        (loadings, left), found = self._adjust(batch), []
-        scores, squares = batch.dot(self._scores), batch.dot(self._squares, power=2)
-        crosses = np.split(batch.dot(self._crosses), np.cumsum([len(meat) for meat in self._meats])[:-1])
-        for t, s in enumerate(self.sets.index):
-            variance = squares[t] + (loadings[s] * (self._meats[t] @ loadings[s] - 2 * crosses[t])).sum(axis=0)
-            unit = np.where(variance > 0, self._units[t] / left[s], np.nan)
-            error = unit * np.sqrt(self._ratios[t] * np.abs(variance))
-            found.append(batch.results(s, scores[t] * unit, error))
-        return found
+    def run(self, genotypes: np.ndarray | Dosages) -> Associations:
+        batch, set_of = batch_of(self._backend, genotypes, self._bundle), self.sets.index
+        loadings, left = (array[set_of] for array in self._adjust(batch))
+        crosses = batch.dot(self._crosses).reshape(loadings.shape)
+        variance = batch.dot(self._squares) + (loadings * (self._meats @ loadings - 2 * crosses)).sum(axis=1)
+        unit = np.where(variance > 0, self._units / left, np.nan)
+        return batch.results(set_of, batch.dot(self._scores) * unit, unit * np.sqrt(self._ratios * np.abs(variance)))

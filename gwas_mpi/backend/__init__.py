@@ -1,11 +1,15 @@
 """Packed products, sweeps and bit counts, on the CPU or a GPU."""
 
+import logging
+
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.errors import GwasError
 
+log = logging.getLogger(__name__)
+
 
 def open_backend(device: str, local_rank: int = 0) -> Backend:
-    """The backend for `device`: "cpu", "cuda", or "auto" for a GPU where CuPy sees one.
+    """The backend for `device`: "cpu", "cuda", or "auto" for a GPU where one works.
 
     A CUDA backend is first checked against the CPU. Ranks on one node take its GPUs in turn.
     """
@@ -13,13 +17,18 @@ def open_backend(device: str, local_rank: int = 0) -> Backend:
 
     if device == "cpu":
         return CpuBackend()
-    from gwas_mpi.backend.cuda import CudaBackend, why_unavailable
+    from gwas_mpi.backend.cuda import CudaBackend
+    from gwas_mpi.backend.cuda.card import why_no_gpu
     from gwas_mpi.backend.selfcheck import verify
 
-    if reason := why_unavailable():
-        if device == "cuda":
-            raise GwasError(f"--device cuda: {reason}")
-        return CpuBackend()
-    backend = CudaBackend(local_rank)
-    verify(backend)
-    return backend
+    if not (reason := why_no_gpu()):
+        backend = CudaBackend(local_rank)
+        if not (reason := backend.why_unusable()):
+            with backend.explaining_errors():
+                verify(backend)
+            return backend
+        if device == "auto":
+            log.warning("The CPU is used, because %s", reason)
+    if device == "cuda":
+        raise GwasError(f"--device cuda: {reason}")
+    return CpuBackend()

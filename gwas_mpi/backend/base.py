@@ -6,13 +6,16 @@ Below, X is the [n_samples, n_variants] matrix of table entries.
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
+from gwas_mpi.backend.arrays import namespace, on_host
 from gwas_mpi.backend.descent import DescentKernels
+from gwas_mpi.backend.device import Device
 from gwas_mpi.backend.dosages import DosageKernels
-from gwas_mpi.backend.layout import Array, padded
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.networks import NetworkKernels
 
 MAX_SLICES = 4
@@ -55,6 +58,25 @@ class SweepModels(NamedTuple):
     prior: Array  # float32 [n_models, 5]: (1 - a) / a, slab, exponent, residual variance, step length
 
 
+class SweepBlock(NamedTuple):
+    """One block of variants, as `Backend.sweep` describes it."""
+
+    codes: Array
+    tables: Array
+    correlation: Array
+    start: int
+    segment: int
+
+
+class Residuals(NamedTuple):
+    """Of the models in a sweep. Products take rows[k] * weights[weight_of_row[k]], rounded to `n_slices`."""
+
+    rows: Array  # float32 [n_models, n_padded]; updated in place
+    weights: Array  # float32 [n_designs, n_padded]
+    weight_of_row: Array  # int32 [n_models]
+    n_slices: int
+
+
 class AdamState(NamedTuple):
     """Stochastic VI's float32 arrays, [n_models, n_variants] unless noted, for u = norm * effect.
 
@@ -75,23 +97,26 @@ def digit_limit(n_slices: int) -> int:
     return 127 * 256 ** (n_slices - 1)
 
 
-def slices_for(rows: np.ndarray, precision: float) -> int:
-    """The fewest slices that resolve a typical entry of each of `rows` to `precision`, whatever its outliers."""
-    spread = 1.0
-    for row in np.abs(rows):
-        if len(sizes := row[row > 0]):
-            sizes.partition(place := 3 * (len(sizes) - 1) // 4)
-            spread = max(spread, float(sizes[place:].max() / sizes[place]))
-    return next((n for n in range(1, MAX_SLICES) if spread / digit_limit(n) <= precision), MAX_SLICES)
+def slices_for(rows: Array, precision: float) -> int:
+    """The fewest slices that resolve a typical entry of each of `rows` to `precision`, whatever its outliers.
+
+    The typical entry is the upper quartile of those that are not 0.
+    """
+    xp = namespace(rows)
+    sizes = xp.abs(rows)
+    peaks = sizes.max(axis=1, keepdims=True)
+    floors = [peaks / (precision * digit_limit(n)) for n in range(1, MAX_SLICES)]
+    masks = (sizes > 0 if floor is None else sizes >= floor for floor in (None, *floors))
+    n_used, *n_resolved = on_host(xp.stack([xp.count_nonzero(mask, axis=1) for mask in masks]))
+    n_needed = n_used - 3 * (n_used - 1) // 4
+    return next((n for n, count in enumerate(n_resolved, 1) if (count >= n_needed).all()), MAX_SLICES)
 
 
-class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
+class Backend(Device, DosageKernels, DescentKernels, NetworkKernels, ABC):
     """Kernels on one device. Arguments are C-contiguous arrays of that device, unless a docstring says otherwise."""
 
     name: str
     description: str
-    xp: Any
-    """NumPy or CuPy."""
     gram_panel: int
     """Rows of a Gram matrix to compute at a time; a narrow panel skips more of the mirrored half."""
     max_models: int
@@ -100,29 +125,6 @@ class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
     """Up to this share of genotypes, the host sums missing calls one by one faster than a product does."""
     compares_all_pairs = True
     """Whether `close_pairs` is so fast that the host should never look for a way around it."""
-
-    @abstractmethod
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        """An uninitialised array, aligned for the kernels."""
-
-    @abstractmethod
-    def to_host(self, array: Array) -> np.ndarray:
-        """The array in host memory."""
-
-    def for_mpi(self, array: Array, direct: bool) -> Array:
-        """The array as MPI can take it: where it is if MPI is `direct`ly able to, and else on the host."""
-        return array
-
-    def enter_thread(self) -> None:
-        """Readies a new thread to call the kernels."""
-
-    def free_memory(self, n_ranks_on_node: int) -> int | None:
-        """This rank's share of the device's free bytes, if it has a memory of its own."""
-        return None
-
-    def to_device(self, array: np.ndarray, dtype: Any = None) -> Array:
-        """A host array on the device; not a copy where it need not be."""
-        return self.xp.asarray(np.ascontiguousarray(array, dtype))
 
     @abstractmethod
     def count_codes(self, codes: Array, masks: Array) -> Array:
@@ -139,6 +141,13 @@ class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
     @abstractmethod
     def dot_digits(self, codes: Array, tables: Array, digits: Array, first_sample: int = 0) -> Array:
         """int64 [n_digit_rows, n_variants]: digits @ X. The digits may cover just some chunks, from `first_sample`."""
+
+    @abstractmethod
+    def to_update(self, effects: Array, centre: Array, n_slices: int) -> Update:
+        """The change effects @ (X - centre)', with each row of `effects` rounded to `n_slices` under its own scale.
+
+        `effects` is float32 or float64, and is rounded in its own precision.
+        """
 
     @abstractmethod
     def add_digits(self, codes: Array, tables: Array, update: Update, out: Array, first_sample: int = 0) -> None:
@@ -168,6 +177,8 @@ class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
         for each variant in turn, `n_sweeps` times; t is 0 in a model that leaves the segment out. The change in the
         effects, times the step length, is rounded to one slice, and exactly that is added to the effects. Returns
         the matching change to the residuals. Later visits make up for the rounding.
+
+        `sums` and the residuals' totals may be overwritten.
         """
 
     @abstractmethod
@@ -212,6 +223,21 @@ class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
         `bits` is uint64 [n_words, n_samples]. Returns None if there are more than `capacity`.
         """
 
+    def sweep_blocks(
+        self,
+        blocks: Iterable[SweepBlock],
+        residuals: Residuals,
+        variants: SweepVariants,
+        models: SweepModels,
+        n_sweeps: int,
+    ) -> None:
+        """For each block in turn: X'R, a `sweep`, and its update of the residuals."""
+        for codes, tables, correlation, start, segment in blocks:
+            digits = self.quantize(residuals.rows, residuals.n_slices, residuals.weights, residuals.weight_of_row)
+            sums = self.dot_digits(codes, tables, digits.digits)
+            update = self.sweep(sums, digits, correlation, variants, models, start, segment, n_sweeps)
+            self.add_digits(codes, tables, update, residuals.rows)
+
     def to_digits(self, rows: Array, n_slices: int) -> Digits:
         """`quantize` with unit weights."""
         xp = self.xp
@@ -242,24 +268,16 @@ class Backend(DosageKernels, DescentKernels, NetworkKernels, ABC):
         first_sample: int = 0,
     ) -> None:
         """Adds effects @ (X - centre)', that is XB, to float32 `out` [n_rows, n_padded]."""
-        xp, n_rows = self.xp, len(effects)
+        precision = np.float32 if n_slices <= 2 else np.float64  # float32 holds no third slice
         for start in range(0, len(codes), SLAB):
             slab = slice(start, start + SLAB)
-            values = effects[:, slab].astype(np.float32 if n_slices <= 2 else np.float64)
-            scale = xp.maximum(xp.abs(values).max(axis=1), 1e-25) / digit_limit(n_slices)
-            rounded = xp.rint(values / scale[:, None])
-            offset = -(rounded @ centre[slab].astype(rounded.dtype)) * scale
-            rest = rounded.astype(np.int32)
-            digits = xp.zeros((n_rows * n_slices, padded(values.shape[1])), np.int8)
-            for s in range(n_slices):
-                digits[s::n_slices, : values.shape[1]] = rest.astype(np.int8)
-                rest = (rest + 128) >> 8
-            scales = (scale[:, None] * 256.0 ** xp.arange(n_slices)).ravel()
-            update = Update(digits, scales.astype(np.float32), offset.astype(np.float32))
+            update = self.to_update(self.to_device(effects[:, slab], precision), centre[slab], n_slices)
             self.add_digits(codes[slab], tables[slab], update, out, first_sample)
 
     def gram(self, codes: Array, tables: Array, mask: Array) -> Array:
         """int64 [n_variants, n_variants]: X'X, with samples weighted by uint8 `mask`; see `expand`."""
+        if len(codes) <= self.gram_panel:
+            return self.dot_digits(codes, tables, self.expand(codes, tables, mask))
         gram = self.xp.empty((len(codes), len(codes)), np.int64)
         for start in range(0, len(codes), self.gram_panel):
             stop = start + self.gram_panel

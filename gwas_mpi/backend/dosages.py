@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gwas_mpi.backend.arrays import is_on_host, namespace, on_host
 from gwas_mpi.backend.layout import Array, aligned_empty, padded
 
 WORD = 4096
@@ -51,16 +52,17 @@ class Words(NamedTuple):
     total: np.ndarray  # each row's sum, as rounded
 
 
-def to_words(rows: np.ndarray, n_words: int) -> Words:
-    """`rows` [n_rows, n_samples] on the host, in one or two words."""
-    scale = np.maximum(np.abs(rows).max(axis=1), 1e-20).astype(float) / ((WORD // 2 - 1) * WORD ** (n_words - 1))
-    rest = np.rint(rows / scale[:, None]).astype(np.int32)
-    words, total = aligned_empty((len(rows) * n_words, padded(rows.shape[1])), np.int16), rest.sum(1, np.int64)
+def to_words(rows: Array, n_words: int) -> Words:
+    """`rows` [n_rows, n_samples] in one or two words, which are where the rows are."""
+    xp, empty = namespace(rows), aligned_empty if is_on_host(rows) else namespace(rows).empty
+    scale = xp.maximum(xp.abs(rows).max(axis=1).astype(float), 1e-20) / ((WORD // 2 - 1) * WORD ** (n_words - 1))
+    rest = xp.rint(rows / scale[:, None]).astype(np.int32)
+    words, total = empty((len(rows) * n_words, padded(rows.shape[1])), np.int16), rest.sum(1, np.int64)
     words[:, rows.shape[1] :] = 0
     for s in range(n_words):
         higher = (rest + WORD // 2) >> 12
         words[s::n_words, : rows.shape[1]], rest = rest - WORD * higher, higher
-    return Words(words, scale, total * scale)
+    return Words(words, on_host(scale), on_host(total * scale))
 
 
 class DosageKernels(ABC):

@@ -5,6 +5,7 @@ chunks. Kernels give a code no meaning of their own: they look it up in the vari
 thus multiplies by dosages, by mean-imputed dosages or by the indicator of a missing call.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.typing import DTypeLike
 
 Array = Any
 """A NumPy or CuPy array, whichever the backend in use holds."""
+Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
+"""Gives an uninitialised host array, aligned for the kernels."""
 
 HOM_ALT, MISSING, HET, HOM_REF = range(4)
 CHUNK = 256

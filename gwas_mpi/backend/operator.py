@@ -1,18 +1,16 @@
 """The genotype matrix as a linear operator, with its variants sharded across ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
-from gwas_mpi.backend.base import SLAB, Backend
-from gwas_mpi.backend.layout import BLOCK, UNIT, Array, alt_mean, imputed_tables, pad_samples, padded
+from gwas_mpi.backend.base import SLAB, Backend, Digits
+from gwas_mpi.backend.layout import BLOCK, UNIT, Array, alt_mean, imputed_tables, padded
+from gwas_mpi.backend.rows import Rows
 from gwas_mpi.parallel import Ranks
-
-Rows = Callable[[slice | np.ndarray], Array]
-"""Gives the packed rows of some of a shard's variants, on the device."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,8 @@ class VariantPlan:
 class GenotypeOperator:
     """X [n_samples, n_variants]: centred, mean-imputed ALT dosages.
 
-    Arguments and results are host arrays. An axis of variants covers this rank's shard unless it is called global.
+    Results are on the device, and so are arguments other than indexes. An axis of variants covers this rank's shard
+    unless it is called global.
     """
 
     def __init__(self, backend: Backend, ranks: Ranks, plan: VariantPlan, n_samples: int, rows: Rows) -> None:
@@ -75,82 +74,93 @@ class GenotypeOperator:
         """Those of the global variants `index` that this rank holds, as places in its shard."""
         return index[(index >= self.shard.start) & (index < self.shard.stop)] - self.shard.start
 
-    def upload(self, rows: np.ndarray) -> Array:
-        """Rows over samples as the kernels take them."""
-        return self.backend.to_device(pad_samples(rows))
-
     def _slabs(self, index: np.ndarray | None = None) -> Iterator[tuple[slice, Array, Array, Array]]:
         """Runs of the ascending variants `index` (default: all): their place in it, codes, tables and centres."""
-        count, size = self.n_variants if index is None else len(index), SLAB
+        count, size, tables, centre = self.n_variants, SLAB, self.tables, self.centre
         if index is not None:  # these rows are copied
+            count = len(index)
             size = int(np.clip(512 * self.backend.cells_at_a_time // self.n_samples // BLOCK * BLOCK, BLOCK, SLAB))
-        for start in range(0, count, size):
-            place = slice(start, min(start + size, count))
-            chosen: Array = place
-            on_device: Array = place
-            if index is not None and count < self.n_variants:
-                chosen, on_device = index[place], self.backend.to_device(index[place])
-            yield place, self.rows(chosen), self.tables[on_device], self.centre[on_device]
+        places = _cut(0, count, size)
+        runs: Sequence[slice | np.ndarray] = places
+        if index is not None and count < self.n_variants:
+            runs, on_device = [index[place] for place in places], self.backend.to_device(index)
+            tables, centre = tables[on_device], centre[on_device]
+        for place, codes in zip(places, self.rows.each(runs), strict=True):
+            yield place, codes, tables[place], centre[place]
 
-    def dot(self, rows: np.ndarray, n_slices: int = 2, index: np.ndarray | None = None) -> np.ndarray:
+    def to_digits(self, rows: Array, n_slices: int) -> Digits:
+        return self.backend.to_digits(self.backend.to_padded(rows), n_slices)
+
+    def dot(self, rows: Array, n_slices: int = 2, index: np.ndarray | None = None) -> Array:
         """rows @ X, float32 [n_rows, n_variants]; or just at the variants `index`."""
-        backend, out = self.backend, np.empty((len(rows), self.n_variants if index is None else len(index)), np.float32)
-        digits = backend.to_digits(self.upload(rows), n_slices)
+        digits = self.to_digits(rows, n_slices)
+        out = self.backend.empty((len(rows), self.n_variants if index is None else len(index)), np.float32)
         for place, codes, tables, centre in self._slabs(index):
-            out[:, place] = backend.to_host(backend.dot(codes, tables, digits, centre) / UNIT)
+            out[:, place] = self.backend.dot(codes, tables, digits, centre)
+        out /= UNIT
         return out
 
-    def dot_squares(self, weights: np.ndarray, products: np.ndarray) -> np.ndarray:
+    def dot_squares(self, weights: Array, products: Array) -> Array:
         """weights @ X^2 (elementwise), given `products` = weights @ X."""
-        backend, out = self.backend, np.empty((len(weights), self.n_variants))
-        digits = backend.to_digits(self.upload(weights), 3)
+        backend, digits = self.backend, self.to_digits(weights, 3)
+        out = backend.empty((len(weights), self.n_variants), np.float64)
         # Squares about the nearest whole dosage are small, so little cancels when they are moved to the mean.
         whole = np.rint(self.mean)
         squares = np.rint((self.plan.tables[self.shard] / UNIT - whole[:, None]) ** 2 * UNIT / 2)
         tables = backend.to_device(squares, np.uint8)
         for place, codes, _, _ in self._slabs():
-            out[:, place] = backend.to_host(backend.dot(codes, tables[place], digits)) / (UNIT / 2)
-        gap = self.mean - whole
-        return out - 2 * gap * products - gap**2 * weights.sum(axis=1, keepdims=True, dtype=np.float64)
+            out[:, place] = backend.dot(codes, tables[place], digits)
+        gap = backend.to_device(self.mean - whole)
+        out /= UNIT / 2
+        out -= 2 * gap * products
+        out -= gap**2 * weights.sum(axis=1, keepdims=True, dtype=np.float64)
+        return out
 
-    def combine(self, effects: np.ndarray, n_slices: int = 2) -> np.ndarray:
+    def combine(self, effects: Array, n_slices: int = 2) -> Array:
         """effects @ X' summed over ranks, float32 [n_rows, n_samples]."""
-        return self._combine(effects, n_slices, np.zeros_like(self.segment), 1)[0]
+        return self._combine(effects, n_slices, [slice(0, self.n_variants)])[0]
 
-    def combine_by_segment(self, effects: np.ndarray, n_slices: int = 2) -> np.ndarray:
-        """Each segment's part of `combine`, [n_segments, n_rows, n_samples]."""
-        return self._combine(effects, n_slices, self.segment, self.plan.n_segments)
+    def combine_by_segment(self, effects: Array, n_slices: int = 2, segments: Sequence[int] | None = None) -> Array:
+        """The part of `combine` that each of `segments` (default: all) gives, [n_segments, n_rows, n_samples]."""
+        edges = np.searchsorted(self.segment, np.arange(self.plan.n_segments + 1)).tolist()
+        wanted = range(self.plan.n_segments) if segments is None else segments
+        return self._combine(effects, n_slices, [slice(edges[s], edges[s + 1]) for s in wanted])
 
-    def _combine(self, effects: np.ndarray, n_slices: int, part: np.ndarray, n_parts: int) -> np.ndarray:
-        backend = self.backend
-        out = backend.xp.zeros((n_parts, len(effects), padded(self.n_samples)), np.float32)
-        for block in self.blocks:
-            if effects[:, block].any():
-                about = (self.rows(block), self.tables[block], self.centre[block])
-                backend.add_product(
-                    *about, backend.to_device(effects[:, block] / UNIT), n_slices, out[int(part[block.start])]
-                )
+    def _combine(self, effects: Array, n_slices: int, parts: Sequence[slice]) -> Array:
+        backend, effects = self.backend, effects / UNIT
+        out = backend.xp.zeros((len(parts), len(effects), padded(self.n_samples)), np.float32)
+        slabs = [(slab, out[p]) for p, part in enumerate(parts) for slab in _cut(part.start, part.stop, SLAB)]
+        for (slab, target), codes in zip(slabs, self.rows.each([slab for slab, _ in slabs]), strict=True):
+            backend.add_product(codes, self.tables[slab], self.centre[slab], effects[:, slab], n_slices, target)
         return self._total(out)
 
-    def kinship_product(self, rows: np.ndarray, index: np.ndarray, weights: np.ndarray, n_slices: int) -> np.ndarray:
-        """rows @ X diag(weights) X' over the variants `index`, summed over ranks. `weights` runs over the shard."""
-        backend, rows = self.backend, self.upload(rows)
-        digits, out = backend.to_digits(rows, n_slices), backend.xp.zeros(rows.shape, np.float32)
+    def kinship_product(self, rows: Array, index: np.ndarray, weights: np.ndarray, n_slices: int) -> Array:
+        """rows @ X diag(weights) X' over the variants `index`, summed over ranks.
+
+        `weights` is on the host, and runs over the shard.
+        """
+        backend, digits = self.backend, self.to_digits(rows, n_slices)
+        out = backend.xp.zeros((len(rows), padded(self.n_samples)), np.float32)
+        factors = backend.to_device(weights[index] / UNIT**2)
         for place, codes, tables, centre in self._slabs(index):
-            effects = backend.dot(codes, tables, digits, centre) * backend.to_device(weights[index[place]] / UNIT**2)
+            effects = backend.dot(codes, tables, digits, centre) * factors[place]
             backend.add_product(codes, tables, centre, effects, n_slices, out)
         return self._total(out)
 
-    def _total(self, rows: Array) -> np.ndarray:
-        return self.backend.to_host(self.sum_on_device(rows))[..., : self.n_samples]
+    def _total(self, rows: Array) -> Array:
+        return self.sum_on_device(rows)[..., : self.n_samples]
 
     def sum_on_device(self, array: Array) -> Array:
         """The sum of a device array over ranks. May overwrite it."""
         backend, ranks = self.backend, self.ranks
         if ranks.size == 1:
             return array
-        return backend.xp.asarray(ranks.sum(backend.for_mpi(array, ranks.takes_device_arrays)))
+        return backend.to_device(ranks.sum(backend.for_mpi(array, ranks.takes_device_arrays)))
 
     def gather_rows(self, index: np.ndarray) -> np.ndarray:
         """The packed rows of the ascending global variants `index`, on every rank's host."""
         return self.ranks.concatenate(self.backend.to_host(self.rows(self.local(index))))
+
+
+def _cut(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(low, min(low + size, stop)) for low in range(start, stop, size)]

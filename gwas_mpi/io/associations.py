@@ -19,9 +19,9 @@ from gwas_mpi.io.output import read_record
 from gwas_mpi.io.variants import Variants
 
 Columns = dict[str, np.ndarray]
-"""One trait's results, under the native table's names and in its order."""
-Encoder = Callable[[Columns, np.ndarray], bytes]
-"""Gives the bytes of the rows that a mask keeps."""
+"""Results [n_traits, n_variants], under the native table's names and in its order."""
+Encoder = Callable[[Columns, np.ndarray], list[bytes]]
+"""Gives each trait's bytes, of the rows that a mask keeps."""
 LEADING = ("beta", "standard_error", "effect_allele_frequency", "p_value", "neg_log_10_p_value")
 LEAST_P = 1e-300
 """Smaller p-values are written as this, since other tools read them as 0. neg_log_10_p_value stays exact."""
@@ -60,7 +60,7 @@ class NativeLayout:
         return np.ones(len(variants), bool)
 
     def can_hold_results(self, columns: Columns) -> np.ndarray:
-        return np.ones(len(columns["n"]), bool)
+        return np.ones(columns["n"].shape, bool)
 
     def _labels(self, variants: Variants) -> pa.Array:
         names, chromosome = variants.spellings
@@ -68,7 +68,7 @@ class NativeLayout:
 
     def encoder(self, variants: Variants) -> Encoder:
         writer, split = results.RowWriter(variants), len(LEADING)
-        return lambda columns, kept: writer.rows([*columns.values()][:split], [*columns.values()][split:], ~kept)
+        return lambda columns, kept: writer.tables([*columns.values()][:split], [*columns.values()][split:], kept)
 
     def header(self, about: About) -> bytes:
         return results.header([*LEADING, "rsid", *about.columns])
@@ -145,12 +145,12 @@ class RegenieLayout(NativeLayout):
     def encoder(self, variants: Variants) -> Encoder:
         leading = (self._labels(variants), variants.position, variants.rsid, variants.ref, variants.alt)
         test = pa.repeat(pa.scalar(self._coding[:3].upper(), _TEXT), len(variants))
-        writer, extra = results.RowWriter(variants, leading, test, " "), np.full(len(variants), b"NA")
+        writer = results.RowWriter(variants, leading, test, " ")
 
-        def encode(columns: Columns, kept: np.ndarray) -> bytes:
-            beta, error = columns["beta"], columns["standard_error"]
+        def encode(columns: Columns, kept: np.ndarray) -> list[bytes]:
+            beta, error, extra = columns["beta"], columns["standard_error"], np.full(kept.shape, b"NA")
             before = [columns[name] for name in ("effect_allele_frequency", "info", "n") if name in columns]
-            return writer.rows(before, [beta, error, (beta / error) ** 2, columns["neg_log_10_p_value"], extra], ~kept)
+            return writer.tables(before, [beta, error, (beta / error) ** 2, columns["neg_log_10_p_value"], extra], kept)
 
         return encode
 
@@ -182,13 +182,13 @@ class ParquetLayout(NativeLayout):
         described = (variants.chromosome, variants.position, variants.alt, variants.ref)
         shared = dict(zip(results.VARIANT_COLUMNS, described, strict=True)) | {"rsid": variants.rsid}
 
-        def encode(columns: Columns, kept: np.ndarray) -> bytes:
+        def encode(columns: Columns, trait: int, kept: np.ndarray) -> bytes:
             schema = self._schema(list(columns)[len(LEADING) :])
-            arrays = shared | {name: pa.array(column, from_pandas=True) for name, column in columns.items()}
+            arrays = shared | {name: pa.array(column[trait], from_pandas=True) for name, column in columns.items()}
             rows = pa.record_batch([arrays[f.name].cast(f.type, safe=False) for f in schema], schema).filter(kept)
             return pa.compress(plain := rows.serialize(), "lz4", asbytes=True) + len(plain).to_bytes(8, "little")
 
-        return encode
+        return lambda columns, kept: [encode(columns, *own) for own in enumerate(kept)]
 
     def write(self, path: Path, about: About, runs: Iterable[bytes]) -> None:
         import pyarrow.parquet

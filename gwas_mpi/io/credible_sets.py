@@ -29,9 +29,9 @@ def variant_rows(variants: Variants, region: str, found: Posterior, core: slice)
     writer = results.RowWriter(variants, rsid=pc.binary_join_element_wise(variants.rsid, *text))
     effects = (getattr(found, name) for name in _EFFECTS)
     marginal = (found.neg_log_10_p_value, found.neg_log_10_p_genotypic, found.frequency, found.n_called)
-    skipped = np.isnan(number)
-    skipped[core] = False
-    return writer.rows([], [found.pip, number, *effects, purity, found.r2, *marginal], skipped)
+    kept = ~np.isnan(number)
+    kept[core] = True
+    return writer.rows([], [found.pip, number, *effects, purity, found.r2, *marginal], kept)
 
 
 def set_rows(variants: Variants, region: str, found: Posterior) -> bytes:

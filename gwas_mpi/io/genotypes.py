@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gwas_mpi.backend.dosages import Dosages
-from gwas_mpi.backend.layout import aligned_empty
+from gwas_mpi.backend.layout import Allocator, aligned_empty
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.bed import BedFile
 from gwas_mpi.io.bgen import BgenFile
@@ -91,9 +91,9 @@ class GenotypeFiles:
         for start, stop in pairwise(sorted(edges)):
             yield self.files[places["file"][start]], places[start:stop], slice(start, stop)
 
-    def read(self, variants: np.ndarray, subset: SampleSubset) -> np.ndarray:
+    def read(self, variants: np.ndarray, subset: SampleSubset, empty: Allocator = aligned_empty) -> np.ndarray:
         """Packed rows [n_variants, subset.row_bytes]. A dosage becomes the nearest hard call."""
-        out = aligned_empty((len(variants), subset.row_bytes), np.uint8)
+        out = empty((len(variants), subset.row_bytes), np.uint8)
         most = len(variants) if subset.is_everyone else max(16, _READ_BYTES // self.files[0].row_bytes)
         for file, places, run in self._runs(variants, most):
             if subset.is_everyone:
@@ -105,11 +105,17 @@ class GenotypeFiles:
                 subset.copy(rows, out[run])
         return out
 
-    def read_dosages(self, variants: np.ndarray, subset: SampleSubset, masks: np.ndarray | None = None) -> Dosages:
+    def read_dosages(
+        self,
+        variants: np.ndarray,
+        subset: SampleSubset,
+        empty: Allocator = aligned_empty,
+        masks: np.ndarray | None = None,
+    ) -> Dosages:
         """`masks` [n, n_padded] are int16, 0 or 1, and may be given only if `subset` is everyone."""
         if masks is not None:
-            return self._tally_dosages(variants, masks)
-        planes = aligned_empty((2, len(variants), 4 * subset.row_bytes), np.int16)
+            return self._tally_dosages(variants, empty, masks)
+        planes = empty((2, len(variants), 4 * subset.row_bytes), np.int16)
         planes[..., subset.n_samples :] = 0
         has_probabilities, any_missing, n_samples = np.empty(len(variants), bool), False, len(self.samples)
         for file, places, run in self._runs(variants, 1024 if subset.is_everyone else _READ_BYTES // (4 * n_samples)):
@@ -121,9 +127,9 @@ class GenotypeFiles:
                     subset.copy_levels(source, target)
         return Dosages(planes[0], planes[1], has_probabilities, any_missing)
 
-    def _tally_dosages(self, variants: np.ndarray, masks: np.ndarray) -> Dosages:
+    def _tally_dosages(self, variants: np.ndarray, empty: Allocator, masks: np.ndarray) -> Dosages:
         levels, sums = (
-            aligned_empty((len(variants), masks.shape[1]), np.int16),
+            empty((len(variants), masks.shape[1]), np.int16),
             np.empty((len(variants), len(masks)), int),
         )
         levels[:, len(self.samples) :], has_probabilities, any_missing = 0, np.empty(len(variants), bool), False

@@ -49,9 +49,10 @@ class Ledger:
 
     def sync(self) -> None:
         """Makes every rank's records so far known to all."""
-        for records in self._ranks.gather(self._new):
+        with self._lock:
+            new, self._new = self._new, {}
+        for records in self._ranks.gather(new):
             self._index |= records
-        self._new = {}
 
     def put(self, key: str, parts: Sequence[Blob]) -> None:
         body = [key.encode(), np.cumsum([0, *map(len, parts)], dtype="<u8").tobytes(), *parts]

@@ -7,6 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from gwas_mpi.assoc.base import NullModel
+from gwas_mpi.backend.arrays import on_host
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io import chromosomes
 from gwas_mpi.io.hdf5 import Format, get_samples, get_text, put_samples, put_text
@@ -18,6 +20,7 @@ from gwas_mpi.traits import Trait
 
 NAME = "model.h5"
 FORMAT = Format("gwas-mpi model", 1)
+_NULL_MODEL = ("predictions", "variance_ratio", "response")
 
 
 class ModelWriter:
@@ -46,7 +49,8 @@ class ModelWriter:
         with h5py.File(self._path, "r+", locking=False) as file:
             group = file["groups"].create_group(str(len(file["groups"])))
             group["samples"], group["segments"] = np.searchsorted(self._analysed, samples), list(segment_of.values())
-            group["components"], group["loco_components"] = background.components, background.loco_components
+            group["components"] = on_host(background.components)
+            group["loco_components"] = on_host(background.loco_components)
             group.update({f"kinship_{name}": array for name, array in vars(background.kinship).items()})
             put_text(group, "chromosomes", list(segment_of))
 
@@ -88,6 +92,10 @@ class StoredGroup:
         name = "X" if chromosomes.plain(chromosome) in chromosomes.PSEUDOAUTOSOMAL else chromosome
         return self.segment_of.get(chromosomes.find(name, self.segment_of) or "", -1)
 
+    @property
+    def n_test_covariates(self) -> int:
+        return len(self.covariates) + self.loco_components.shape[1]
+
     def test_covariates(self, segment: int) -> np.ndarray:
         return np.vstack([self.covariates, self.loco_components[segment]])
 
@@ -127,4 +135,15 @@ class ModelReader:
         with FORMAT.read(self.path) as file:
             node = file[self._nodes[name][0]]
             trait = Trait(name, node["values"][:], self.is_binary[name])
-            return StoredTrait(trait, node["predictions"][:], node["variance_ratio"][:], node["response"][:])
+            return StoredTrait(trait, *(node[key][:] for key in _NULL_MODEL))
+
+    def traits(self, names: Sequence[str]) -> list[Trait]:
+        """Without their predictions."""
+        with FORMAT.read(self.path) as file:
+            return [Trait(name, file[self._nodes[name][0]]["values"][:], self.is_binary[name]) for name in names]
+
+    def nulls(self, names: Sequence[str], segment: int) -> list[NullModel]:
+        """Of one segment alone."""
+        with FORMAT.read(self.path) as file:
+            nodes = (file[self._nodes[name][0]] for name in names)
+            return [NullModel(*(node[key][segment] for key in _NULL_MODEL)) for node in nodes]

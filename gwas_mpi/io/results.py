@@ -81,24 +81,33 @@ class RowWriter:
         self._prefix, self._rsid = _buffers(joined), _buffers(variants.rsid if rsid is None else rsid)
 
     def rows(
-        self,
-        before_rsid: Sequence[np.ndarray],
-        after_rsid: Sequence[np.ndarray] = (),
-        skipped: np.ndarray | None = None,
+        self, before_rsid: Sequence[np.ndarray], after_rsid: Sequence[np.ndarray] = (), kept: np.ndarray | None = None
     ) -> bytes:
         """Compressed rows. Integers are written in full, floats to six digits, NaN as NA, and bytes as they are."""
+        before, after = ([column[None] for column in columns] for columns in (before_rsid, after_rsid))
+        return self.tables(before, after, None if kept is None else kept[None])[0]
+
+    def tables(
+        self, before_rsid: Sequence[np.ndarray], after_rsid: Sequence[np.ndarray], kept: np.ndarray | None = None
+    ) -> list[bytes]:
+        """`rows` for several tables, whose columns are [n_tables, n_variants]; of the variants `kept`, or of all."""
         numeric = [column for column in (*before_rsid, *after_rsid) if column.dtype.kind != "S"]
-        words = next((column for column in after_rsid if column.dtype.kind == "S"), np.zeros(len(numeric[0]), "S1"))
-        numbers = np.stack(numeric, axis=1, dtype=np.float64)
+        shape = numeric[0].shape
+        words = next((column for column in after_rsid if column.dtype.kind == "S"), np.zeros(shape, "S1"))
+        last = np.ascontiguousarray(words).view(np.uint8).reshape(*shape, words.itemsize)
+        numbers = np.stack(numeric, axis=2, dtype=np.float64)
         whole = np.array([column.dtype.kind in "iu" for column in numeric])
-        size = len(self._prefix[0]) + len(self._rsid[0]) + numbers.size * _NUMBER_BYTES + words.nbytes
-        out = np.empty(size + 3 * len(numbers), np.uint8)
-        last = np.ascontiguousarray(words).view(np.uint8).reshape(len(words), -1)
-        chosen = np.arange(len(numbers)) if skipped is None else np.flatnonzero(~skipped)
-        end = _format_rows(
-            chosen, *self._prefix, *self._rsid, numbers, whole, len(before_rsid), last, self._separator, out
-        )
-        return compress(out[:end].data)
+        row_bytes = len(numeric) * _NUMBER_BYTES + words.itemsize + 3
+        out = np.empty(len(self._prefix[0]) + len(self._rsid[0]) + shape[1] * row_bytes, np.uint8)
+        kept = np.ones(shape, bool) if kept is None else np.ascontiguousarray(kept)
+
+        def table(t: int) -> bytes:
+            columns = (numbers[t], whole, len(before_rsid), last[t])
+            return compress(
+                out[: _format_rows(kept[t], *self._prefix, *self._rsid, *columns, self._separator, out)].data
+            )
+
+        return [table(t) for t in range(shape[0])]
 
 
 def _buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -157,7 +166,7 @@ def _put_text(out: np.ndarray, at: int, text: np.ndarray, start: int, stop: int)
 
 @kernel
 def _format_rows(
-    chosen: np.ndarray,
+    kept: np.ndarray,
     prefix: np.ndarray,
     prefix_edges: np.ndarray,
     rsid: np.ndarray,
@@ -170,7 +179,7 @@ def _format_rows(
     out: np.ndarray,
 ) -> int:
     at = 0
-    for row in chosen:
+    for row in np.flatnonzero(kept):
         at = _put_text(out, at, prefix, prefix_edges[row], prefix_edges[row + 1])
         for column in range(len(whole) + 1):
             if column == rsid_place:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gwas_mpi.backend.layout import aligned_empty
+from gwas_mpi.backend.layout import Allocator
 from gwas_mpi.errors import GwasError
 
 _MAX_BUFFERS = 1024
@@ -51,10 +51,10 @@ class ScratchRows:
         # Copy-on-write, because Numba would compile each kernel again for a read-only array.
         self._map = np.asarray(np.memmap(name, np.uint8, "c")).reshape(-1, row_bytes) if mapped else None
 
-    def read(self, index: np.ndarray) -> np.ndarray:
+    def read(self, index: np.ndarray, empty: Allocator) -> np.ndarray:
         """The rows `index`, which ascends."""
         if self._map is not None:
             return self._map[index[0] : index[-1] + 1] if index[-1] - index[0] == len(index) - 1 else self._map[index]
-        out = aligned_empty((len(index), self._file.row_bytes), np.uint8)
+        out = empty((len(index), self._file.row_bytes), np.uint8)
         self._file.read(index, out)
         return out

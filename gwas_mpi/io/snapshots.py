@@ -21,6 +21,8 @@ INTERVAL = 300.0
 """Seconds between the snapshots of a loop."""
 WORTH_KEEPING = 10.0
 """A loop that took fewer seconds is run again, rather than have its end written."""
+_BYTES_WORTH_KEEPING = 2**28
+"""A larger end must have taken as many times longer, so that writing it adds only a few percent."""
 
 
 class StoredCheckpoints(Checkpoints):
@@ -42,9 +44,12 @@ class StoredCheckpoints(Checkpoints):
         return [self._ledger.get_arrays(key) for key in self._ledger if key.startswith(self._prefix)]
 
     def save(self, name: str, arrays: Mapping[str, Any]) -> None:
+        self.save_for_later(name, arrays)
+        self._ledger.sync()
+
+    def save_for_later(self, name: str, arrays: Mapping[str, Any]) -> None:
         if self._ranks.rank == 0:
             self._ledger.put_arrays(self._prefix + name, arrays)
-        self._ledger.sync()
 
     def forget_loops(self) -> None:
         for folder in self._ledger.folder.glob(f"{self._loops()}-*") if self._ranks.rank == 0 else ():
@@ -81,9 +86,13 @@ class _StoredLoop(Loop):
                 log.info("Going on from a snapshot of this fit")
                 break
 
-    def turn(self, state: Callable[[], Mapping[str, Any]], last: bool = False) -> None:
-        now = time.monotonic()
-        due = now - self._last >= INTERVAL or (last and now - self._started >= WORTH_KEEPING)
+    def turn(self, state: Callable[[], Mapping[str, Any]]) -> None:
+        self._keep(state, time.monotonic() - self._last >= INTERVAL)
+
+    def finish(self, state: Callable[[], Mapping[str, Any]], n_bytes: int) -> None:
+        self._keep(state, time.monotonic() - self._started >= WORTH_KEEPING * max(1, n_bytes / _BYTES_WORTH_KEEPING))
+
+    def _keep(self, state: Callable[[], Mapping[str, Any]], due: bool) -> None:
         stopping, due = np.any(self._ranks.gather((SIGNAL.waiting, due)), axis=0)
         if stopping or due:
             older, self._numbers = self._numbers, [max(self._numbers, default=0) + 1]

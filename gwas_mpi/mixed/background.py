@@ -6,12 +6,13 @@ import numpy as np
 
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.checkpoints import Checkpoints
+from gwas_mpi.checkpoints import Arrays, Checkpoints
 from gwas_mpi.covariates import further_basis, orthonormal_basis, with_intercept
 from gwas_mpi.errors import GwasError
 from gwas_mpi.kinship import Kinship
-from gwas_mpi.mixed.designs import Designs, block_correlations, make_designs
+from gwas_mpi.mixed.designs import Designs, make_designs
 from gwas_mpi.mixed.heritability import Moments, genotype_moments
+from gwas_mpi.mixed.ld import block_correlations
 from gwas_mpi.mixed.relatives import find_relatives
 from gwas_mpi.mixed.structure import (
     dense_components,
@@ -28,8 +29,10 @@ DENSE = 0.05
 
 @dataclass(frozen=True)
 class Background:
-    components: np.ndarray  # [n_components, n_samples]: covariates of both steps
-    loco_components: np.ndarray  # [n_segments + 1, n, n_samples]: more covariates of the tests
+    """The components and the correlations are on the device."""
+
+    components: Array  # [n_components, n_samples]: covariates of both steps
+    loco_components: Array  # [n_segments + 1, n, n_samples]: more covariates of the tests
     everyone: Designs
     """One design, of all samples, with the user's covariates and `components`."""
     correlations: Array
@@ -40,7 +43,7 @@ class Background:
     def is_dense(self) -> bool:
         return self.moments.relatedness > DENSE
 
-    def test_basis(self, basis: np.ndarray, segment: int, weights: np.ndarray) -> np.ndarray:
+    def test_basis(self, basis: Array, segment: int, weights: Array) -> Array:
         """What the tests on `segment` adjust for beyond `basis`, which spans the covariates under `weights`."""
         return further_basis(basis, self.loco_components[segment], weights)
 
@@ -58,15 +61,18 @@ def study_background(
 
     Relatives are found from the genotypes unless `kinship` is given.
     """
-    ones = np.ones((1, genotypes.n_samples))
+    backend, xp = genotypes.backend, genotypes.backend.xp
+    ones = xp.ones((1, genotypes.n_samples))
+
+    def find_components() -> Arrays:
+        rows, n_dominant = distinct_components(genotypes, basis, seed)
+        return {"rows": backend.to_host(rows), "dominant": n_dominant}
+
     with progress.stage("Finding population structure"):
-        basis = orthonormal_basis(with_intercept(covariates), ones[0])
-        saved = checkpoints.kept(
-            "components",
-            lambda: dict(zip(("rows", "dominant"), distinct_components(genotypes, basis, seed), strict=True)),
-        )
-        distinct, n_dominant = saved["rows"], int(saved["dominant"])
-        everyone = make_designs(genotypes, np.vstack([basis, distinct]), ones)
+        basis = orthonormal_basis(with_intercept(backend.to_device(covariates)), ones[0])
+        saved = checkpoints.kept("components", find_components)
+        distinct, n_dominant = backend.to_device(saved["rows"]), int(saved["dominant"])
+        everyone = make_designs(genotypes, xp.concatenate([basis, distinct]), ones)
     if not any(genotypes.ranks.gather(everyone.norm.any())):
         raise GwasError("the covariates explain every variant of the model")
     if kinship is None:
@@ -85,12 +91,13 @@ def study_background(
         # In a dense cohort a component is partly one chromosome's own haplotypes, and as a covariate it would hide
         # their signal. So the model absorbs the components, and the tests adjust for versions that leave it out.
         components = distinct[:n_dominant] if dense else distinct
-        per_segment = np.zeros((genotypes.plan.n_segments + 1, 0, genotypes.n_samples), np.float32)
+        per_segment = xp.zeros((genotypes.plan.n_segments + 1, 0, genotypes.n_samples), np.float32)
         if dense:
             per_segment = loco_components(genotypes, plain_effects(genotypes, dense_components(genotypes, basis, seed)))
         elif len(components):
             per_segment = loco_components(genotypes, effects_freed_of_ld(genotypes, components, everyone, correlations))
         if len(components) < len(distinct):
-            everyone = make_designs(genotypes, np.vstack([basis, components]), ones)
+            everyone = make_designs(genotypes, xp.concatenate([basis, components]), ones)
+            del correlations  # there may be no room for both
             correlations = block_correlations(genotypes, everyone, progress)
     return Background(components, per_segment, everyone, correlations, kinship, moments)

@@ -12,8 +12,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from gwas_mpi.backend.arrays import namespace, on_host
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.covariates import orthonormal_basis, project_out
+from gwas_mpi.kinship import Kinship
 from gwas_mpi.logistic import expit, fit_logistic
 from gwas_mpi.mixed.background import Background
 from gwas_mpi.mixed.designs import designs_for
@@ -25,53 +28,64 @@ from gwas_mpi.traits import Trait
 
 _NULL_TESTS = 10_000
 """Independent ones to aim for, which would put the factor within about 1%."""
-_REPLICATES = (8, 200)
+_MIN_REPLICATES, MAX_REPLICATES = 8, 200
 _LEAST_CAUSAL = 100
 """A sparser draw would make the factor hang on a few variants."""
 
 
-def null_residuals(background: Background, trait: Trait, predictions: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
-    """For each row of `predictions`, the residual that step 2 will test, and the r'r that it will take for granted."""
-    observed, n_observed = trait.observed.astype(float), trait.observed.sum()
+def null_residuals(background: Background, trait: Trait, predictions: Array) -> Iterator[tuple[Array, Array]]:
+    """For each row of `predictions`, the residual that step 2 will test, and the r'r that it will take for granted.
+
+    The trait, the predictions and the results are on the device.
+    """
+    xp, observed = namespace(predictions), trait.observed.astype(float)
     basis = orthonormal_basis(background.everyone.covariates, observed)
     if not trait.binary:
         for segment, residual in enumerate(project_out(trait.less(predictions), basis, observed)):
-            residual = project_out(residual, background.test_basis(basis, segment, observed), observed) * observed
-            yield residual, float(residual @ residual)
+            if len(further := background.test_basis(basis, segment, observed)):
+                residual = project_out(residual, further, observed)
+            residual = residual * observed
+            yield residual, residual @ residual
         return
-    wider, cases = np.vstack([basis, background.loco_components[0]]), np.nan_to_num(trait.values)
+    wider, cases, n_observed = xp.concatenate([basis, background.loco_components[0]]), trait.filled, observed.sum()
     for segment, prediction in enumerate(predictions):
         further = background.test_basis(basis, segment, observed)
         wider[len(basis) : (size := len(basis) + len(further))] = further
         p = expit(fit_logistic(cases, prediction, wider[:size], trait.observed)) * observed
-        yield cases - p, float(p @ (1 - p) * (1 - size / n_observed))
+        yield cases - p, p @ (1 - p) * (1 - size / n_observed)
 
 
-def kinship_ratios(background: Background, trait: Trait, predictions: np.ndarray) -> np.ndarray:
-    """The variance ratio that close relatives give each row of `predictions`. Not collective."""
+def kinship_ratios(background: Background, kinship: Kinship, trait: Trait, predictions: Array) -> np.ndarray:
+    """The variance ratio that close relatives give each row of `predictions`. Not collective.
+
+    `kinship`, the trait and the predictions are on the device.
+    """
     residuals, observed = null_residuals(background, trait, predictions), trait.observed.astype(float)
-    return np.array([background.kinship.variance_ratio(r, observed) * (r @ r) / taken for r, taken in residuals])
+    ratios = [kinship.variance_ratio(r, observed) * (r @ r) / taken for r, taken in residuals]
+    return on_host(namespace(predictions).stack(ratios))
 
 
 def dense_factor(optimiser: Optimiser, background: Background, trait: Trait, prior: Prior, seed: int) -> float:
     """The mean null chi-square of a trait with these samples and prior, after the correction for close relatives."""
+    genotypes, backend, xp = optimiser.genotypes, optimiser.genotypes.backend, optimiser.genotypes.backend.xp
+    observed, kinship = backend.to_device(trait.observed, np.float32), background.kinship.on(backend)
+    n_observed = int(trait.observed.sum())
     if trait.binary:  # a quantitative trait with as much signal stands in
-        outcomes = Outcomes.of([trait], background.everyone.covariates, binary=True)
-        signal = outcomes.genetic_variance(prior.h2) * float(outcomes.curvature[0, trait.observed].mean())
+        outcomes = Outcomes.of(backend, [trait], background.everyone.covariates, binary=True)
+        signal = outcomes.genetic_variance(prior.h2) * float(outcomes.curvature.sum()) / n_observed
         prior = replace(prior, h2=signal / (1 + signal))
     # Keyed by the trait itself, so that simulation errors average out over traits.
     rng = stream(seed, "null traits", int(np.flatnonzero(trait.values > np.nanmean(trait.values)).sum()))
-    genotypes, observed = optimiser.genotypes, trait.observed
     designs, _ = designs_for(genotypes, background.everyone, observed)
     basis, norm = designs.basis(0), designs.norm[0]
     per_segment = max(background.moments.n_independent, 1) / genotypes.plan.n_segments
-    left_out = spread_over_segments(genotypes, int(np.clip(_NULL_TESTS / per_segment, *_REPLICATES)))
+    left_out = spread_over_segments(genotypes, int(np.clip(_NULL_TESTS / per_segment, _MIN_REPLICATES, MAX_REPLICATES)))
     count = len(left_out)
     genetic = project_out(_draw_genetic_values(genotypes, prior, left_out, rng), basis, observed)
-    genetic *= np.sqrt(prior.h2 / np.maximum(np.average(genetic**2, axis=1, weights=observed), 1e-30))[:, None]
-    noise = np.sqrt(1 - prior.h2) * rng.standard_normal(genetic.shape)
+    genetic *= xp.sqrt(prior.h2 / xp.maximum(genetic**2 @ observed / n_observed, 1e-30))[:, None]
+    noise = backend.to_device(np.sqrt(1 - prior.h2) * rng.standard_normal(genetic.shape))
     values = (project_out(genetic + noise, basis, observed) * observed).astype(np.float32)
-    outcomes = Outcomes(False, values, np.zeros_like(values), np.broadcast_to(observed, values.shape), np.ones(count))
+    outcomes = Outcomes(False, values, xp.zeros_like(values), xp.broadcast_to(observed, values.shape), np.ones(count))
     models = Models.cold(optimiser, outcomes, np.arange(count), np.zeros(count, int), [prior] * count)
     models.left_out[:] = left_out
     optimiser.fit(models, designs, TOLERANCE)
@@ -79,13 +93,14 @@ def dense_factor(optimiser: Optimiser, background: Background, trait: Trait, pri
     sums = np.zeros((3, count))
     for segment in np.unique(left_out).tolist():
         own, tested = np.flatnonzero(left_out == segment), np.flatnonzero((genotypes.segment == segment) & (norm > 0))
-        wider = np.vstack([basis, background.test_basis(basis, segment, observed)])
-        rows = project_out(np.vstack([values[own] - models.predictor[own], noise[own]]), wider, observed) * observed
-        variance = (rows**2).sum(axis=1) / (observed.sum() - len(wider))
-        variance[: len(own)] *= [background.kinship.variance_ratio(row, observed) for row in rows[: len(own)]]
-        products = genotypes.dot(np.vstack([rows, wider[len(basis) :] * observed]), index=tested)
+        wider = xp.concatenate([basis, background.test_basis(basis, segment, observed)])
+        rows = xp.concatenate([values[own] - models.predictor[own], noise[own]])
+        rows = project_out(rows, wider, observed) * observed
+        variance = (rows**2).sum(axis=1) / (n_observed - len(wider))
+        variance[: len(own)] *= xp.stack([kinship.variance_ratio(row, observed) for row in rows[: len(own)]])
+        products = on_host(genotypes.dot(xp.concatenate([rows, wider[len(basis) :] * observed]), index=tested))
         squares = np.maximum(norm[tested] ** 2 - (products[len(rows) :] ** 2).sum(axis=0), 1e-3)
-        sums[:2, own] = ((products[: len(rows)] ** 2 / squares).sum(axis=1) / variance).reshape(2, -1)
+        sums[:2, own] = ((products[: len(rows)] ** 2 / squares).sum(axis=1) / on_host(variance)).reshape(2, -1)
         sums[2, own] = len(tested)
     sums = genotypes.ranks.sum(sums)
     if (sums[2] > 0).sum() < 2:
@@ -98,11 +113,11 @@ def dense_factor(optimiser: Optimiser, background: Background, trait: Trait, pri
 
 def _draw_genetic_values(
     genotypes: GenotypeOperator, prior: Prior, left_out: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
+) -> Array:
     plan = genotypes.plan
     spread, share = plan.variance ** (prior.exponent / 2), max(prior.sparsity, _LEAST_CAUSAL / len(plan))
     effects = np.empty((len(left_out), genotypes.n_variants), np.float32)
     for row, segment in zip(effects, left_out, strict=True):
         causal = (rng.random(len(plan)) < share) & (plan.segment != segment)
         row[:] = (causal * spread * rng.standard_normal(len(plan)))[genotypes.shard]
-    return genotypes.combine(effects)
+    return genotypes.combine(genotypes.backend.to_device(effects))

@@ -56,6 +56,7 @@ class CoordinateAscent:
                     members = keeper.finish_pass(panel) if panel else np.zeros(0, int)
                     if n_started < len(groups) and not len(members):
                         members, n_started = groups[n_started], n_started + 1
+                    panel = None  # its residuals make room for the next one's
                     panel = keeper.start_pass(members) if len(members) else None
                     self.progress.update(keeper.share_done(), 1)
                 if not any(ranks.gather(panel is not None)):
@@ -64,9 +65,10 @@ class CoordinateAscent:
                     sweeper.sweep(panel)
                 panel = self._pass_on(panel)
                 loop.turn(state)
-            loop.turn(state, last=True)
-        models.effects[:] = backend.to_host(sweeper.effects)
-        models.predictor[:], models.converged[:] = ranks.broadcast(keeper and keeper.results())  # type: ignore[misc]
+            loop.finish(state, models.effects.nbytes + models.predictor.nbytes)
+        models.converged[:] = ranks.broadcast(keeper and keeper.converged())
+        if ranks.size > 1:
+            models.predictor[:] = backend.to_device(ranks.on_first(lambda: backend.to_host(models.predictor)))
 
     def _pass_on(self, panel: Panel | None) -> Panel | None:
         backend, ranks = self.genotypes.backend, self.genotypes.ranks
@@ -79,7 +81,7 @@ class CoordinateAscent:
         panel = ranks.pass_on(panel)
         received = panel and (backend.empty if direct else aligned_empty)(panel.residuals, np.float32)
         ranks.pass_on_array(sent, None if received is None else backend.for_mpi(received, direct=True))
-        return panel and replace(panel, residuals=backend.xp.asarray(received), drift=backend.to_device(panel.drift))
+        return panel and replace(panel, residuals=backend.to_device(received), drift=backend.to_device(panel.drift))
 
 
 def _on_each_array(panel: Panel, move: Callable[[Array], Array]) -> Arrays:

@@ -9,6 +9,8 @@ eigenvalues of the kinship.
 
 import numpy as np
 
+from gwas_mpi.backend.arrays import on_host
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.covariates import orthonormal_basis, project_out
 from gwas_mpi.errors import GwasError
@@ -66,7 +68,7 @@ def ess_ratios(
     genotypes: GenotypeOperator,
     background: Background,
     trait: Trait,
-    predictions: np.ndarray,
+    predictions: Array,
     choice: Choice | None,
     h2: float,
     unrelated: np.ndarray,
@@ -79,7 +81,7 @@ def ess_ratios(
             f"--calibration ess: the {n_reference} unrelated samples with {trait.name} are too few or all alike"
         )
     n_segments = genotypes.plan.n_segments
-    baseline = np.zeros((n_segments if background.loco_components.size else 1, genotypes.n_samples))
+    baseline = genotypes.backend.xp.zeros((n_segments if background.loco_components.size else 1, genotypes.n_samples))
     signal = _mean_chi2(genotypes, background, reference, baseline) - 1
     raw = _mean_chi2(genotypes, background, trait, predictions[:-1])
     gain = _held_out_gain(genotypes, choice, covariates) if choice else np.ones(n_segments + 1)
@@ -87,21 +89,20 @@ def ess_ratios(
     return raw / np.maximum(1 + gain * trait.observed.sum() / n_reference * signal, _LEAST_MEAN)
 
 
-def _mean_chi2(
-    genotypes: GenotypeOperator, background: Background, trait: Trait, predictions: np.ndarray
-) -> np.ndarray:
+def _mean_chi2(genotypes: GenotypeOperator, background: Background, trait: Trait, predictions: Array) -> np.ndarray:
     """Of the raw test, in each segment and lastly in all. `predictions` has a row a segment, or one for all."""
-    weights = Outcomes.of([trait], background.everyone.covariates, trait.binary).curvature.astype(float)
+    backend, xp = genotypes.backend, genotypes.backend.xp
+    weights = Outcomes.of(backend, [trait], background.everyone.covariates, trait.binary).curvature.astype(float)
     designs = make_designs(genotypes, background.everyone.covariates, weights)
     common = (np.minimum(genotypes.mean, 2 - genotypes.mean) > 0.02) & (designs.norm[0] > 0)
     basis, chi2 = designs.basis(0), np.zeros(genotypes.n_variants)
-    for segment, (residual, taken) in enumerate(null_residuals(background, trait, predictions)):
+    for segment, (residual, taken) in enumerate(null_residuals(background, trait.on(backend), predictions)):
         index = np.flatnonzero(common & ((genotypes.segment == segment) | (len(predictions) == 1)))
         further = background.test_basis(basis, segment, weights[0])
-        products = genotypes.dot(np.vstack([residual, further * weights]), 3, index)
+        products = on_host(genotypes.dot(xp.concatenate([residual[None], further * weights]), 3, index))
         squares = np.maximum(designs.norm[0, index] ** 2 - (products[1:] ** 2).sum(axis=0), 1e-6)
         free = 1 - (len(basis) + len(further)) / trait.observed.sum()
-        chi2[index] = products[0] ** 2 / squares * weights.sum() * free / taken
+        chi2[index] = products[0] ** 2 / squares * float(weights.sum() / taken) * free
     sums = np.array([np.bincount(genotypes.segment, row, genotypes.plan.n_segments) for row in (chi2, common)], float)
     totals, counts = genotypes.ranks.sum(sums)
     if not counts.any():
@@ -110,11 +111,12 @@ def _mean_chi2(
     return np.append(np.where(counts > 0, totals / np.maximum(counts, 1), overall), overall)
 
 
-def _held_out_gain(genotypes: GenotypeOperator, choice: Choice, covariates: np.ndarray) -> np.ndarray:
+def _held_out_gain(genotypes: GenotypeOperator, choice: Choice, covariates: Array) -> np.ndarray:
     """var(y) over the held-out variance of the residual, without each segment and lastly without none."""
     models, outcome = choice.models, choice.models.outcome[0]
     outcomes, weights = models.outcomes, models.outcomes.curvature[outcome]
     removed = project_out(genotypes.combine_by_segment(models.effects), orthonormal_basis(covariates, weights), weights)
-    predictors = [*(models.predictor - removed), models.predictor, outcomes.baseline[[outcome] * len(models)]]
-    errors = np.array([((outcomes.values[outcome] - outcomes.mean(p))[choice.held_out] ** 2).sum() for p in predictors])
-    return errors[-1] / errors[:-1].astype(float)
+    predictors = [*(models.predictor - removed), models.predictor, outcomes.baseline[models.outcome]]
+    residuals = ((outcomes.values[outcome] - outcomes.mean(p))[choice.held_out] for p in predictors)
+    errors = np.array([float((residual**2).sum()) for residual in residuals])
+    return errors[-1] / errors[:-1]

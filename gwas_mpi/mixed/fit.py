@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from gwas_mpi.mixed.heritability import Heritability, estimate_heritability
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
 from gwas_mpi.mixed.search import Choice, search_priors
-from gwas_mpi.parallel.threads import map_on_host
+from gwas_mpi.parallel.threads import Submit, map_on_host
 from gwas_mpi.progress import Progress
 from gwas_mpi.traits import Trait
 
@@ -63,13 +64,11 @@ class GroupFitter:
     seed: int
     progress: Progress
     checkpoints: Checkpoints
+    submit: Submit
+    """Takes the writing of checkpoints, and does it in order."""
 
-    def fit(self, traits: Sequence[Trait]) -> Iterator[TraitFit]:
-        """Fits as many traits of one kind at a time as keep the device busy, and as memory allows."""
-        plan, most = self.optimiser.genotypes.plan, self.optimiser.genotypes.backend.max_models
-        # The search may hold 60 models a trait, and stochastic VI keeps several arrays for each.
-        cells = 60 * len(plan) * (6 if self.optimiser.has_latent else 1)
-        size = max(1, min(most // (plan.n_segments + loco.PROBES), most * 2**20 // cells))
+    def fit(self, traits: Sequence[Trait], size: int) -> Iterator[TraitFit]:
+        """Fits up to `size` traits of one kind at a time."""
         for binary in (False, True):
             if kind := [trait for trait in traits if trait.binary == binary]:
                 for batch in np.array_split(np.arange(len(kind)), -(-len(kind) // size)):
@@ -81,14 +80,14 @@ class GroupFitter:
             return [TraitFit.from_arrays(arrays or {}, trait) for arrays, trait in zip(saved, traits, strict=True)]
         self.optimiser.checkpoints = self.checkpoints.within(repr([trait.name for trait in traits]))
         for fit in (fits := self._fit_batch(traits, binary)):
-            self.checkpoints.save(f"trait {fit.trait.name}", fit.as_arrays())
-        self.optimiser.checkpoints.forget_loops()
+            self.submit(partial(self.checkpoints.save_for_later, f"trait {fit.trait.name}", fit.as_arrays()))
+        self.submit(self.optimiser.checkpoints.forget_loops)
         return fits
 
     def _fit_batch(self, traits: Sequence[Trait], binary: bool) -> list[TraitFit]:
-        genotypes, background = self.optimiser.genotypes, self.background
+        genotypes, backend, background = self.optimiser.genotypes, self.optimiser.genotypes.backend, self.background
         with self.progress.stage("Learning the priors"):
-            outcomes = Outcomes.of(traits, background.everyone.covariates, binary)
+            outcomes = Outcomes.of(backend, traits, background.everyone.covariates, binary)
             designs, design = designs_for(genotypes, background.everyone, outcomes.curvature)
             heritabilities = self._heritabilities(traits, outcomes, designs, design)
             guesses = [heritability.apparent for heritability in heritabilities]
@@ -102,8 +101,11 @@ class GroupFitter:
             for t in range(len(traits)):
                 locos[t] = locos.get(t) or loco.no_predictor(genotypes, outcomes, t)
                 locos[t].predictions[:] *= np.float32(outcomes.scale[t])
-            by_kinship = range(len(traits) if self.unrelated is None else 0)
-            found = map_on_host(lambda t: kinship_ratios(background, traits[t], locos[t].predictions), by_kinship)
+            by_kinship = partial(kinship_ratios, background, background.kinship.on(backend))
+            found = backend.map(
+                lambda t: by_kinship(traits[t].on(backend), locos[t].predictions),
+                range(len(traits) if self.unrelated is None else 0),
+            )
             for t, (trait, choice) in enumerate(zip(traits, choices, strict=True)):
                 prior, fit = choice.prior if t in predicted else None, locos[t]
                 if self.unrelated is not None:
@@ -111,9 +113,9 @@ class GroupFitter:
                     found.append(ess_ratios(genotypes, background, *about, self.unrelated))
                 elif background.is_dense:
                     found[t] *= dense_factor(self.optimiser, background, trait, choice.prior, self.seed)
-                effects = genotypes.ranks.concatenate(fit.effects) * outcomes.scale[t]
+                effects = genotypes.ranks.concatenate(backend.to_host(fit.effects)) * outcomes.scale[t]
                 learned = (trait, heritabilities[t], prior, choice.held_out_r2, fit.converged)
-                fits.append(TraitFit(*learned, effects, fit.predictions, found[t], fit.response))
+                fits.append(TraitFit(*learned, effects, backend.to_host(fit.predictions), found[t], fit.response))
                 self.progress.update(t + 1, len(traits))
         return fits
 
@@ -136,8 +138,13 @@ class GroupFitter:
         """A binary trait's is on the observed scale, of 0 and 1."""
         genotypes, moments = self.optimiser.genotypes, self.background.moments
         if outcomes.binary or moments.everyone is not self.background.everyone:
-            outcomes = Outcomes.of(traits, moments.everyone.covariates, binary=False)
+            outcomes = Outcomes.of(genotypes.backend, traits, moments.everyone.covariates, binary=False)
             designs, design = designs_for(genotypes, moments.everyone, outcomes.curvature)
-        z = genotypes.dot(outcomes.values, 3) / np.where(designs.norm > 0, designs.norm, np.nan)[design]
-        chi2, dof = genotypes.ranks.concatenate(z**2, axis=1), [designs.degrees_of_freedom(d) for d in design]
-        return map_on_host(lambda t: estimate_heritability(moments, chi2[t], outcomes.values[t], dof[t]), range(len(z)))
+        products, values = map(genotypes.backend.to_host, (genotypes.dot(outcomes.values, 3), outcomes.values))
+        products, norm = (genotypes.ranks.concatenate(array, axis=1) for array in (products, designs.norm))
+
+        def estimate(t: int) -> Heritability:
+            chi2 = (products[t] / np.where(norm[design[t]] > 0, norm[design[t]], np.nan)) ** 2
+            return estimate_heritability(moments, chi2, values[t], designs.degrees_of_freedom(design[t]))
+
+        return map_on_host(estimate, range(len(traits)))

@@ -13,8 +13,10 @@ from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays
 from gwas_mpi.covariates import project_out
+from gwas_mpi.jit import kernel
 from gwas_mpi.kinship import Kinship
-from gwas_mpi.mixed.designs import Designs, ld_degrees_of_freedom
+from gwas_mpi.mixed.designs import Designs
+from gwas_mpi.mixed.ld import ld_degrees_of_freedom, local_ld
 from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.progress import Progress
 from gwas_mpi.streams import stream
@@ -75,41 +77,45 @@ def genotype_moments(
     progress: Progress,
 ) -> Moments:
     """One pass over the genotypes. `excluded` marks global variants to leave out."""
-    plan, ranks = genotypes.plan, genotypes.ranks
+    plan, ranks, backend, xp = genotypes.plan, genotypes.ranks, genotypes.backend, genotypes.backend.xp
     basis, dof = everyone.basis(0).astype(np.float32), everyone.degrees_of_freedom(0)
     usable = (ranks.concatenate(everyone.norm[0]) > 0) & ~excluded
     ld_dof = ld_degrees_of_freedom(everyone)
-    ld_score = _local_ld(genotypes, correlations, usable[:, None], ld_dof)[:, 0]
+    ld_score = local_ld(genotypes, correlations, usable[:, None], ld_dof)[:, 0]
     bins, bin_of = _assign_bins(np.minimum(plan.mean, 2 - plan.mean) / 2, ld_score, usable)
     n_independent = float((1 / np.maximum(ld_score[usable], 1)).sum())
     members = bin_of[:, None] == np.arange(len(bins))
     sizes = members.sum(0)
 
     probes = stream(seed, "probes").integers(2, size=(N_PROBES, genotypes.n_samples), dtype=np.int8)
-    probes = project_out(2 * probes.astype(np.float32) - 1, basis)
+    probes = project_out(2 * backend.to_device(probes).astype(np.float32) - 1, basis)
     has_family = len(kinship.values) >= _LEAST_PAIRS
-    images, weights = np.zeros((len(bins), *probes.shape), np.float32), dof * everyone.inverse_square_norm(0)
-    first_half, in_half = np.zeros_like(probes), plan.segment % 2 == 0
+    images, weights = xp.zeros((len(bins), *probes.shape), np.float32), dof * everyone.inverse_square_norm(0)
+    first_half, in_half = xp.zeros_like(probes), plan.segment % 2 == 0
     for k in range(len(bins)):
         first, second = (genotypes.local(np.flatnonzero(members[:, k] & half)) for half in (in_half, ~in_half))
         images[k] = genotypes.kinship_product(probes, first, weights, n_slices=1)
         first_half += images[k]
         images[k] += genotypes.kinship_product(probes, second, weights, n_slices=1)
         progress.update(k + 1, len(bins))
-    n_first, by_probe = int((usable & in_half).sum()), np.zeros(N_PROBES)
-    counts = np.array([*sizes, n_first, sizes.sum() - n_first], np.float32)[:, None]
+    n_first, by_probe = int((usable & in_half).sum()), xp.zeros(N_PROBES)
+    counts = backend.to_device(np.array([*sizes, n_first, sizes.sum() - n_first], np.float32)[:, None])
+    if has_family:
+        between = map_on_host(lambda row: kinship.between(row).astype(np.float32), list(backend.to_host(probes)))
 
-    def moments_of(p: int) -> np.ndarray:
+    def moments_of(p: int) -> Array:
         """Of one probe's images: each bin's and the family's. Notes the product of the halves' too."""
         own = images[:, p]
-        rows = project_out(np.vstack([own, first_half[p], own.sum(axis=0) - first_half[p]]), basis)
-        rows /= np.maximum(counts, 1)
+        rows = project_out(xp.concatenate([own, xp.stack([first_half[p], own.sum(axis=0) - first_half[p]])]), basis)
+        rows /= xp.maximum(counts, 1)
         rows -= probes[p] * (counts > 0)
         by_probe[p] = rows[-2] @ rows[-1]
-        rows[-2] = kinship.between(probes[p]) if has_family else 0
+        if has_family:
+            rows[-2] = backend.to_device(between[p])
         return rows[: len(bins) + has_family] @ rows[: len(bins) + has_family].T
 
-    cross = np.mean(map_on_host(moments_of, range(N_PROBES)), axis=0, dtype=float) / dof**2
+    cross = backend.to_host(xp.stack(backend.map(moments_of, range(N_PROBES)))).mean(axis=0, dtype=float) / dof**2
+    by_probe = backend.to_host(by_probe)
 
     # Alternate chromosomes have independent sampling noise, so their product keeps only true relationships.
     # The probes' own noise grows with the samples over the variants, and must not pass for relatedness.
@@ -118,23 +124,12 @@ def genotype_moments(
 
     # The jackknife needs each variant's part of the cross-moments: its LD within its block, plus an even share.
     tagging = np.zeros((len(plan), len(cross)))
-    tagging[:, : len(bins)] = _local_ld(genotypes, correlations, members, ld_dof) / sizes
+    tagging[:, : len(bins)] = local_ld(genotypes, correlations, members, ld_dof) / sizes
     for k in range(len(bins)):
         tagging[members[:, k]] += cross[k] - tagging[members[:, k]].mean(axis=0)
     return Moments(
         bins, bin_of, tagging, cross[-1] if has_family else None, kinship, everyone, n_independent, relatedness
     )
-
-
-def _local_ld(genotypes: GenotypeOperator, correlations: Array, members: np.ndarray, dof: int) -> np.ndarray:
-    """Global [n_variants, n_sets]: squared correlations with the `members` of each set in the block, less chance."""
-    backend = genotypes.backend
-    own = backend.to_device(members[genotypes.shard], np.float32)
-    scores = backend.xp.zeros(own.shape, np.float32)
-    for correlation, block in zip(correlations, genotypes.blocks, strict=True):
-        size = block.stop - block.start
-        scores[block] = (correlation[:size, :size] ** 2 - 1 / dof) @ own[block]
-    return genotypes.ranks.concatenate(backend.to_host(scores))
 
 
 def _assign_bins(maf: np.ndarray, ld_score: np.ndarray, usable: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -162,8 +157,9 @@ def estimate_heritability(moments: Moments, chi2: np.ndarray, outcome: np.ndarra
     used = np.flatnonzero((moments.bin_of >= 0) & ~np.isnan(chi2))
     n_blocks = int(np.clip(len(used) // 20, 2, _JACKKNIFE_BLOCKS))
     cell = np.arange(len(used)) * n_blocks // max(1, len(used)) * n_bins + moments.bin_of[used]
-    columns = [*(dof * moments.tagging[used].T), chi2[used] - 1, np.ones(len(used))]
-    sums = np.stack([np.bincount(cell, column, n_blocks * n_bins) for column in columns], axis=1)
+    sums = np.zeros((n_blocks * n_bins, n_components + 2))
+    _sum_by_cell(moments.tagging, chi2.astype(float), used, cell, sums)
+    sums[:, :n_components] *= dof
     sums = sums.reshape(n_blocks, n_bins, -1)
     sums = np.concatenate([sums.sum(0, keepdims=True), sums.sum(0) - sums])  # all, then each leave-one-out
     equations = sums[..., :-1] / np.maximum(sums[..., -1:], 1)
@@ -175,3 +171,14 @@ def estimate_heritability(moments: Moments, chi2: np.ndarray, outcome: np.ndarra
     shares = np.column_stack([shares, shares.sum(axis=1)])
     errors = shares[1:].std(axis=0) * np.sqrt(n_blocks - 1)
     return Heritability(float(shares[0, -1]), float(errors[-1]), moments.bins, shares[0, :-1], errors[:-1], apparent)
+
+
+@kernel
+def _sum_by_cell(tagging: np.ndarray, chi2: np.ndarray, used: np.ndarray, cell: np.ndarray, sums: np.ndarray) -> None:
+    """Adds each `used` variant's tagging, its chi-square less 1, and 1, to its cell's row."""
+    for i in range(len(used)):
+        row = sums[cell[i]]
+        for k in range(tagging.shape[1]):
+            row[k] += tagging[used[i], k]
+        row[-2] += chi2[used[i]] - 1
+        row[-1] += 1

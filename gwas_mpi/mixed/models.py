@@ -6,6 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from gwas_mpi.backend.arrays import namespace
+from gwas_mpi.backend.base import slices_for
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator, VariantPlan
 from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.mixed.designs import Designs
@@ -40,7 +43,10 @@ class Optimiser(Protocol):
 
 @dataclass(frozen=True)
 class Models:
-    """An optimiser updates `effects`, `latent`, `predictor` and `converged` in place."""
+    """An optimiser updates `effects`, `latent`, `predictor` and `converged` in place.
+
+    Arrays over variants and over samples stay on the device, from the search for a prior to the calibration.
+    """
 
     outcomes: Outcomes
     outcome: np.ndarray  # [n_models]: a row of `outcomes`
@@ -48,11 +54,11 @@ class Models:
     left_out: np.ndarray  # [n_models]: a segment, or WHOLE_GENOME
     priors: Sequence[Prior]
     noise: np.ndarray  # [n_models]: the residual variance
-    effects: np.ndarray  # float32 [n_models, n_variants]: posterior means per allele
-    latent: np.ndarray  # float32 [n_models, n_variants or 0]: the optimiser's own parameter of each effect
-    predictor: np.ndarray  # float32 [n_models, n_samples]: X @ effects plus the covariates' part, for every sample
+    effects: Array  # float32 [n_models, n_variants]: posterior means per allele
+    latent: Array  # float32 [n_models, n_variants or 0]: the optimiser's own parameter of each effect
+    predictor: Array  # float32 [n_models, n_samples]: X @ effects plus the covariates' part, for every sample
     converged: np.ndarray  # [n_models]
-    lost: np.ndarray | None = None
+    lost: Array | None = None
     """float32 [n_models, n_samples]: what was taken from a converged predictor to make this start. A fit that stops too
     soon overstates the signal there, so an optimiser that watches it may be less strict about the rest."""
 
@@ -61,7 +67,7 @@ class Models:
         optimiser: Optimiser, outcomes: Outcomes, outcome: np.ndarray, design: np.ndarray, priors: Sequence[Prior]
     ) -> "Models":
         """Whole-genome models with no effects yet."""
-        n_models, n_variants = len(priors), optimiser.genotypes.n_variants
+        xp, n_models, n_variants = optimiser.genotypes.backend.xp, len(priors), optimiser.genotypes.n_variants
         return Models(
             outcomes=outcomes,
             outcome=outcome,
@@ -69,8 +75,8 @@ class Models:
             left_out=np.full(n_models, WHOLE_GENOME),
             priors=priors,
             noise=np.array([outcomes.noise(prior.h2) for prior in priors]),
-            effects=np.zeros((n_models, n_variants), np.float32),
-            latent=np.zeros((n_models, n_variants * optimiser.has_latent), np.float32),
+            effects=xp.zeros((n_models, n_variants), np.float32),
+            latent=xp.zeros((n_models, n_variants if optimiser.has_latent else 0), np.float32),
             predictor=outcomes.baseline[outcome],
             converged=np.zeros(n_models, bool),
         )
@@ -92,10 +98,15 @@ class Models:
         for name in _STATE:
             getattr(self, name)[model] = getattr(other, name)[source]
 
-    def residual(self, model: int, designs: Designs) -> np.ndarray:
+    def residual(self, model: int, designs: Designs) -> Array:
         """The outcome less its expectation, and 0 outside the model's samples."""
         difference = self.outcomes.values[self.outcome[model]] - self.outcomes.mean(self.predictor[model].astype(float))
-        return np.where(designs.weights[self.design[model]] > 0, difference, 0)
+        return namespace(difference).where(designs.weights[self.design[model]] > 0, difference, 0)
+
+    def slices_needed(self, designs: Designs, precision: float) -> int:
+        """`slices_for` the residuals, judged by one model of each outcome."""
+        one_each = np.unique(self.outcome, return_index=True)[1].tolist()
+        return max(slices_for(self.residual(model, designs)[None], precision) for model in one_each)
 
     def kernel_priors(self, plan: VariantPlan) -> np.ndarray:
         """[n_models, 4]: (1 - a) / a, the slab t_j^2 / var(x_j)^exponent, the exponent and the residual variance."""

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from gwas_mpi.backend.device import Device
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.covariates import orthonormal_basis, project_out
 from gwas_mpi.logistic import expit, fit_logistic, log_loss
-from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.traits import Trait
 
 _LEAST_CURVATURE = 0.02
@@ -18,52 +17,50 @@ _LEAST_CURVATURE = 0.02
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Arrays are [n_outcomes, n_samples], and `values` and `curvature` are 0 where a trait is missing."""
+    """Arrays are float32 [n_outcomes, n_samples], on the device; `values` and `curvature` are 0 where missing."""
 
     binary: bool
-    values: np.ndarray
+    values: Array
     """0 or 1; or a quantitative trait, adjusted for the covariates and with variance 1."""
-    baseline: np.ndarray
+    baseline: Array
     """The linear predictor of the covariates alone."""
-    curvature: np.ndarray
+    curvature: Array
     """Of the log-likelihood at the baseline, times the residual variance: the weights of a design."""
     scale: np.ndarray
-    """[n_outcomes]: one unit of the predictor, in the trait's units or in log odds."""
+    """[n_outcomes], on the host: one unit of the predictor, in the trait's units or in log odds."""
 
     @staticmethod
-    def of(traits: Sequence[Trait], covariates: np.ndarray, binary: bool) -> "Outcomes":
+    def of(device: Device, traits: Sequence[Trait], covariates: Array, binary: bool) -> "Outcomes":
         """The first of `covariates` is constant."""
-        values, baseline = np.zeros((2, len(traits), covariates.shape[1]), np.float32)
-        curvature, scale = np.array([trait.observed for trait in traits], np.float32), np.ones(len(traits))
+        xp, scale = device.xp, np.ones(len(traits))
+        values, baseline, curvature = xp.zeros((3, len(traits), covariates.shape[1]), np.float32)
 
         def fill(t: int) -> None:
-            trait = traits[t]
-            observed, basis = trait.observed, orthonormal_basis(covariates, trait.observed)
+            trait = traits[t].on(device)
+            curvature[t] = observed = trait.observed
+            basis = orthonormal_basis(covariates, observed)
             if binary:
-                values[t] = np.nan_to_num(trait.values)
+                values[t] = trait.filled
                 baseline[t] = fit_logistic(values[t], baseline[t], basis, observed)
                 variance = expit(baseline[t]) * expit(-baseline[t])
-                curvature[t] *= np.maximum(variance, _LEAST_CURVATURE * variance[observed].mean())
+                curvature[t] *= xp.maximum(variance, _LEAST_CURVATURE * variance[observed].mean())
             else:
                 residual = project_out(trait.less(baseline[t]), basis, observed) * observed
-                scale[t] = np.sqrt(residual @ residual / (observed.sum() - len(basis)))
+                scale[t] = float(residual @ residual / (observed.sum() - len(basis))) ** 0.5
                 values[t] = residual / scale[t]
 
-        map_on_host(fill, range(len(traits)))
+        device.map(fill, range(len(traits)))
         return Outcomes(binary, values, baseline, curvature, scale)
 
-    def mean(self, predictor: Array, xp: Any = np) -> Array:
-        return expit(predictor, xp) if self.binary else predictor
+    def mean(self, predictor: Array) -> Array:
+        return expit(predictor) if self.binary else predictor
 
-    def loss(self, outcome: int, predictors: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        """The squared error or log loss of each of `predictors` [n, n_samples] that is `chosen`."""
-        values, predictor = (
-            np.broadcast_to(self.values[outcome], chosen.shape)[chosen].astype(float),
-            predictors[chosen],
-        )
+    def loss(self, outcome: int, predictors: Array, cells: Array) -> Array:
+        """[n, len(cells)]: squared errors or log losses. `cells` index `predictors` [n, n_folds * n_samples]."""
+        values, predictor = self.values[outcome][cells % self.values.shape[1]].astype(float), predictors[:, cells]
         return log_loss(values, predictor) if self.binary else (values - predictor) ** 2
 
-    def refit(self, outcome: int, predictor: np.ndarray, basis: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def refit(self, outcome: int, predictor: Array, basis: Array, weights: Array) -> Array:
         """`predictor` with the best further part from the covariates' `basis`, orthonormal under `weights`."""
         values = self.values[outcome].astype(np.float64)
         if self.binary:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gwas_mpi.backend.base import MAX_SLICES, SweepModels, SweepVariants, slices_for
-from gwas_mpi.backend.layout import Array
+from gwas_mpi.backend.base import MAX_SLICES, Backend, Residuals, SweepBlock, SweepModels, SweepVariants
+from gwas_mpi.backend.layout import Array, padded
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays, with_prefix, without_prefix
 from gwas_mpi.logistic import expit
@@ -19,8 +19,8 @@ _PRECISION = 0.05
 """The rounding step of the residuals, relative to a typical one. It adds about 0.01 of noise to a z-score."""
 _COARSE_PASSES = 8
 """Later passes take one more slice, so that this noise cannot keep a model from converging."""
-_SWINGING = -0.5
-"""If two passes in a row move the predictor with a cosine below this, the model's steps are shortened."""
+_SWINGING, _DAMPING = -0.5, 0.6
+"""If two passes in a row move the predictor with a cosine below the first, the model's steps shrink by the second."""
 _OVERSHOOT = 1.2
 _ALONG, _ACROSS = 0.5, 2.0
 """Tolerances by which a last pass may move along `Models.lost`, relative to that; and may then move in all."""
@@ -45,82 +45,92 @@ class Sweeper:
     def __init__(self, genotypes: GenotypeOperator, correlations: Array, models: Models, designs: Designs) -> None:
         backend, plan = genotypes.backend, genotypes.plan
         self._genotypes, self._correlations = genotypes, correlations
-        self.effects = backend.to_device(models.effects)
-        self._weights = genotypes.upload(designs.weights)
+        self._effects, self._weights = models.effects, backend.to_padded(designs.weights)
         about = (genotypes.mean, np.log(plan.variance[genotypes.shard]), designs.norm, designs.loadings)
         self._variants = SweepVariants(*(backend.to_device(array, np.float32) for array in about))
         self._index = np.column_stack([np.arange(len(models)), models.design, models.left_out])
         self._prior = models.kernel_priors(plan)
-        self._before = self.effects.copy() if models.outcomes.binary else None
-        one_each = np.unique(models.outcome, return_index=True)[1]
-        self._n_slices = slices_for(np.array([models.residual(model, designs) for model in one_each]), _PRECISION)
+        self._before = models.effects.copy() if models.outcomes.binary else None
+        self._n_slices = models.slices_needed(designs, _PRECISION)
+
+    def _state(self) -> dict[str, Array]:
+        return {"effects": self._effects} | ({} if self._before is None else {"before": self._before})
 
     def snapshot(self) -> Arrays:
-        arrays = {"effects": self.effects} | ({} if self._before is None else {"before": self._before})
-        return {name: self._genotypes.backend.to_host(array) for name, array in arrays.items()}
+        return {name: self._genotypes.backend.to_host(array) for name, array in self._state().items()}
 
     def restore(self, saved: Arrays) -> None:
-        self.effects = self._genotypes.backend.to_device(saved["effects"])
-        self._before = self._genotypes.backend.to_device(saved["before"]) if "before" in saved else None
+        for name, array in self._state().items():
+            array[:] = self._genotypes.backend.to_device(saved[name])
 
     def sweep(self, panel: Panel) -> None:
         genotypes, backend = self._genotypes, self._genotypes.backend
         if self._before is not None:
-            rows, taken = backend.to_device(panel.members), backend.to_device(panel.taken[:, None], np.float32)
-            self._before[rows] += taken * (self.effects[rows] - self._before[rows])
-            self.effects[rows] = self._before[rows]
+            self._shorten_last_pass(panel, self._before)
         index = backend.to_device(self._index[panel.members], np.int32)
         design = backend.to_device(self._index[panel.members, 1], np.int32)
         prior = backend.to_device(np.column_stack([self._prior[panel.members], panel.step]), np.float32)
-        models = SweepModels(self.effects, panel.drift, index, prior)
-        n_slices = min(self._n_slices + (panel.n_passes >= _COARSE_PASSES), MAX_SLICES)
-        for block, correlation in zip(genotypes.blocks, self._correlations, strict=True):
-            codes, tables, segment = genotypes.rows(block), genotypes.tables[block], int(genotypes.segment[block.start])
-            digits = backend.quantize(panel.residuals, n_slices, self._weights, design)
-            sums = backend.dot_digits(codes, tables, digits.digits)
-            update = backend.sweep(sums, digits, correlation, self._variants, models, block.start, segment, _SWEEPS)
-            backend.add_digits(codes, tables, update, panel.residuals)
+        n_slices = min(self._n_slices + int(panel.n_passes >= _COARSE_PASSES), MAX_SLICES)
+        parts = zip(genotypes.blocks, genotypes.rows.each(genotypes.blocks), self._correlations, strict=True)
+        blocks = (
+            SweepBlock(codes, genotypes.tables[block], correlation, block.start, int(genotypes.segment[block.start]))
+            for block, codes, correlation in parts
+        )
+        residuals = Residuals(panel.residuals, self._weights, design, n_slices)
+        models = SweepModels(self._effects, panel.drift, index, prior)
+        backend.sweep_blocks(blocks, residuals, self._variants, models, _SWEEPS)
+
+    def _shorten_last_pass(self, panel: Panel, before: Array) -> None:
+        """To the share of it that was taken."""
+        backend = self._genotypes.backend
+        for run in _runs(backend, len(panel.members), before.shape[1]):
+            rows, taken = backend.to_device(panel.members[run]), backend.to_device(panel.taken[run, None], np.float32)
+            start = before[rows]
+            before[rows] = self._effects[rows] = start + taken * (self._effects[rows] - start)
+
+
+def _runs(backend: Backend, n_rows: int, length: int) -> list[slice]:
+    """Of rows, so that what is made from them stays in a CPU's cache, and takes little of a GPU's memory."""
+    size = max(8, backend.cells_at_a_time // max(1, length))
+    return [slice(start, start + size) for start in range(0, n_rows, size)]
 
 
 class Keeper:
-    """The first rank's work between passes: it holds the predictors, refits the covariates and decides who is done."""
+    """The first rank's work between passes: it moves the predictors, refits the covariates and decides who is done."""
 
     def __init__(self, genotypes: GenotypeOperator, models: Models, designs: Designs, tolerance: float) -> None:
         self._backend, self._models, self._tolerance = genotypes.backend, models, tolerance
         self._n_samples = genotypes.n_samples
-        self._predictor, self._outcomes = genotypes.upload(models.predictor), genotypes.upload(models.outcomes.values)
-        self._covariates, self._weights = genotypes.upload(designs.covariates), genotypes.upload(designs.weights)
+        self._covariates = self._backend.to_device(designs.covariates, np.float32)
+        self._weights = self._backend.to_device(designs.weights, np.float32)
         self._inverses = self._backend.to_device(designs.whiteners.swapaxes(1, 2) @ designs.whiteners)
-        self._lost = None if models.lost is None else self._backend.to_device(models.lost)
         self._started: deque[Array] = deque()
         self._last_moves: dict[int, Array] = {}
+        """Of the models that have had more than two passes, with a weighted length of 1."""
         self._passes, self._step = np.zeros(len(models), int), np.ones(len(models))
         self._change, self._taken = np.full(len(models), np.inf), np.ones(len(models))
 
     def snapshot(self) -> Arrays:
         arrays = with_prefix("started", {str(i): rows for i, rows in enumerate(self._started)})
         arrays |= with_prefix("move", {str(model): row for model, row in self._last_moves.items()})
-        arrays = {
-            name: self._backend.to_host(array) for name, array in (arrays | {"predictor": self._predictor}).items()
-        }
+        arrays |= {"predictor": self._models.predictor}
+        arrays = {name: self._backend.to_host(array) for name, array in arrays.items()}
         return arrays | {"passes": self._passes, "step": self._step, "change": self._change, "taken": self._taken}
 
     def restore(self, saved: Arrays) -> None:
-        put = self._backend.to_device
-        self._predictor, self._started = (
-            put(saved["predictor"]),
-            deque(map(put, without_prefix("started", saved).values())),
-        )
+        def put(rows: np.ndarray) -> Array:
+            return self._backend.to_device(rows[..., : self._n_samples])  # a snapshot's rows may be padded
+
+        self._models.predictor[:] = put(saved["predictor"])
+        self._started = deque(map(put, without_prefix("started", saved).values()))
         self._last_moves = {int(model): put(row) for model, row in without_prefix("move", saved).items()}
         self._passes, self._step, self._change, self._taken = (saved[n] for n in ("passes", "step", "change", "taken"))
 
     def _rows(self, array: Array, index: np.ndarray) -> Array:
         return array[self._backend.to_device(index)]
 
-    def _runs(self, count: int) -> list[slice]:
-        """Of a panel's members, so that what is made from their rows stays in a CPU's cache."""
-        size = max(8, self._backend.cells_at_a_time // self._n_samples)
-        return [slice(start, start + size) for start in range(0, count, size)]
+    def _weights_of(self, members: np.ndarray) -> Array:
+        return self._rows(self._weights, self._models.design[members])
 
     def _take_out_covariates(self, residuals: Array, weights: Array, members: np.ndarray) -> None:
         moments = (residuals * weights) @ self._covariates.T
@@ -128,19 +138,19 @@ class Keeper:
         residuals -= coefficients.astype(np.float32) @ self._covariates
 
     def start_pass(self, members: np.ndarray) -> Panel:
-        xp, outcomes = self._backend.xp, self._models.outcomes
-        residuals, started = (
-            self._backend.empty((len(members), self._outcomes.shape[1]), np.float32) for _ in range(2)
-        )
-        for run in self._runs(len(members)):
-            own = self._rows(self._outcomes, self._models.outcome[members[run]])
-            own -= outcomes.mean(self._rows(self._predictor, members[run]), xp)
-            weights = self._rows(self._weights, self._models.design[members[run]])
+        backend, xp, outcomes = self._backend, self._backend.xp, self._models.outcomes
+        started = backend.empty((len(members), self._n_samples), np.float32)
+        residuals = backend.empty((len(members), padded(self._n_samples)), np.float32)
+        residuals[:, self._n_samples :] = 0
+        for run in _runs(backend, len(members), self._n_samples):
+            own = self._rows(outcomes.values, self._models.outcome[members[run]])
+            own -= outcomes.mean(self._rows(self._models.predictor, members[run]))
+            weights = self._weights_of(members[run])
             if outcomes.binary:
                 own *= (weights > 0) / xp.maximum(weights, 1e-20)
             started[run] = own
             self._take_out_covariates(own, weights, members[run])
-            residuals[run] = own
+            residuals[run, : self._n_samples] = own
         self._started.append(started)
         drift = xp.zeros((len(members), len(self._covariates)), np.float32)
         return Panel(
@@ -149,57 +159,63 @@ class Keeper:
 
     def finish_pass(self, panel: Panel) -> np.ndarray:
         """Takes in a panel's pass, and returns the members that need another."""
-        started, runs = self._started.popleft(), self._runs(len(panel.members))
-        return np.concatenate([self._finish(panel.members[run], panel.residuals[run], started[run]) for run in runs])
-
-    def _finish(self, members: np.ndarray, residuals: Array, moved: Array) -> np.ndarray:
-        weights = self._rows(self._weights, self._models.design[members])
-        self._take_out_covariates(residuals, weights, members)
-        moved -= residuals
-        squares = [self._backend.to_host((weights * rows * rows).sum(axis=1)) for rows in (moved, residuals)]
-        change = np.sqrt(squares[0] / np.maximum(squares[1], 1e-30)) / self._step[members]
-        if self._lost is not None:
-            lost = self._rows(self._lost, members)
-            weighted = weights[:, : self._n_samples] * lost
-            along, whole = (
-                self._backend.to_host((weighted * rows[:, : self._n_samples]).sum(axis=1)) for rows in (moved, lost)
-            )
-            along = np.abs(along) / np.maximum(whole, 1e-30) / self._step[members]
+        backend, members, moved = self._backend, panel.members, self._started.popleft()
+        runs, residuals = _runs(backend, len(members), self._n_samples), panel.residuals[:, : self._n_samples]
+        measures = [self._measure(members[run], residuals[run], moved[run]) for run in runs]
+        size, left, turn, along, lost = backend.to_host(backend.xp.concatenate(measures, axis=1))
+        change = np.sqrt(size / np.maximum(left, 1e-30)) / self._step[members]
+        if self._models.lost is not None:
+            along = np.abs(along) / np.maximum(lost, 1e-30) / self._step[members]
             change = np.clip(along / _ALONG, change / _ACROSS, change)
+        self._change[members] = change
         self._passes[members] += 1
         # One pass leaves part of a left-out segment's signal overfitted, however little it moves.
         early = (self._passes[members] < 2) & (self._models.left_out[members] != WHOLE_GENOME)
         going_on = ((change >= self._tolerance) | early) & (self._passes[members] < MAX_PASSES)
-        self._damp_swings(members, moved, weights, squares[0], going_on)
-        if self._models.outcomes.binary:
-            self._taken[members] = np.where(going_on, self._safe_share(members, moved, weights, squares[0]), 1)
-            moved *= self._backend.to_device(self._taken[members, None], np.float32)
-        self._predictor[self._backend.to_device(members)] += moved
-        self._change[members] = change
+        length = np.sqrt(size) + 1e-30
+        self._step[members[going_on & (turn / length < _SWINGING)]] *= _DAMPING
+        for row in np.flatnonzero(going_on & (self._passes[members] > 2)).tolist():
+            self._last_moves[int(members[row])] = moved[row] / float(length[row])
+        for run in runs:
+            self._move(members[run], moved[run], size[run], going_on[run])
         return members[going_on]
 
-    def _damp_swings(
-        self, members: np.ndarray, moved: Array, weights: Array, sizes: np.ndarray, going_on: np.ndarray
-    ) -> None:
-        for row, model in enumerate(members.tolist()):
-            last = self._last_moves.pop(model, None)
-            if going_on[row] and self._passes[model] > 2:
-                self._last_moves[model] = moved[row] / float(np.sqrt(sizes[row]) + 1e-30)
-                if (
-                    last is not None
-                    and float(self._backend.to_host((weights[row] * last * self._last_moves[model]).sum())) < _SWINGING
-                ):
-                    self._step[model] *= 0.6
+    def _measure(self, members: np.ndarray, residuals: Array, moved: Array) -> Array:
+        """Turns `moved` from the residuals before a pass into the predictors' move, and gives five rows of sums.
 
-    def _safe_share(self, members: np.ndarray, moved: Array, weights: Array, assumed: np.ndarray) -> np.ndarray:
+        They are the weighted products of: the move with itself; the residual with itself; the move with the last
+        move; the move with `Models.lost`; and that with itself. One that does not apply is 0.
+        """
+        xp, weights = self._backend.xp, self._weights_of(members)
+        self._take_out_covariates(residuals, weights, members)
+        moved -= residuals
+        sums, weighted = xp.zeros((5, len(members)), np.float32), weights * moved
+        sums[0], sums[1] = (weighted * moved).sum(axis=1), (weights * residuals * residuals).sum(axis=1)
+        if self._last_moves.keys() & members.tolist():
+            none = xp.zeros(self._n_samples, np.float32)
+            last = xp.stack([self._last_moves.pop(model, none) for model in members.tolist()])
+            sums[2] = (weighted * last).sum(axis=1)
+        if self._models.lost is not None:
+            lost = self._rows(self._models.lost, members)
+            sums[3], sums[4] = (weighted * lost).sum(axis=1), (weights * lost * lost).sum(axis=1)
+        return sums
+
+    def _move(self, members: np.ndarray, moved: Array, size: np.ndarray, going_on: np.ndarray) -> None:
+        self._taken[members] = 1
+        if self._models.outcomes.binary and going_on.any():
+            self._taken[members] = np.where(going_on, self._safe_share(members, moved, size), 1)
+            moved *= self._backend.to_device(self._taken[members, None], np.float32)
+        self._models.predictor[self._backend.to_device(members)] += moved
+
+    def _safe_share(self, members: np.ndarray, moved: Array, assumed: np.ndarray) -> np.ndarray:
         """How much of a pass to take, so that the likelihood bends no more along it than the fixed weights `assumed`.
 
         It bends far more where a large effect meets a rare trait.
         """
-        backend, predictor = self._backend, self._rows(self._predictor, members)
-        start, direction, share = expit(predictor, backend.xp), moved * (weights > 0), np.ones(len(members))
+        backend, predictor = self._backend, self._rows(self._models.predictor, members)
+        start, direction, share = expit(predictor), moved * (self._weights_of(members) > 0), np.ones(len(members))
         for _ in range(20):
-            tried = expit(predictor + backend.to_device(share[:, None], np.float32) * moved, backend.xp)
+            tried = expit(predictor + backend.to_device(share[:, None], np.float32) * moved)
             too_far = backend.to_host((direction * (tried - start)).sum(axis=1)) > _OVERSHOOT * assumed
             if not too_far.any():
                 break
@@ -210,5 +226,5 @@ class Keeper:
         """A guess: the change falls about geometrically from 1 to the tolerance."""
         return float(np.clip(np.log(np.clip(self._change, 1e-9, 1)) / np.log(self._tolerance), 0, 1).mean())
 
-    def results(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._backend.to_host(self._predictor)[:, : self._n_samples], self._change < self._tolerance
+    def converged(self) -> np.ndarray:
+        return self._change < self._tolerance

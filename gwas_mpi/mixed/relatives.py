@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from gwas_mpi.backend.cpu.bits import popcount
-from gwas_mpi.backend.layout import HOM_ALT, HOM_REF, MISSING, UNIT, padded
+from gwas_mpi.backend.layout import HOM_ALT, HOM_REF, MISSING, UNIT, Array, padded
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.jit import parallel_kernel
 from gwas_mpi.kinship import THIRD_DEGREE, Kinship
@@ -92,22 +92,21 @@ def _whole_dosages(tables: np.ndarray) -> np.ndarray:
 class _Measure:
     """Relationships of given pairs: products of hard calls, less the part that the covariates' `basis` explains."""
 
-    def __init__(self, genotypes: GenotypeOperator, markers: np.ndarray, basis: np.ndarray) -> None:
+    def __init__(self, genotypes: GenotypeOperator, markers: np.ndarray, basis: Array) -> None:
         backend, codes = genotypes.backend, genotypes.gather_rows(markers)
         dosages = _whole_dosages(genotypes.plan.tables[markers])
         self._bits = bits = np.empty((4 * codes.shape[1], 2, n_words(markers)), np.uint64)
         for level in (0, 1):
             write_sample_bits(codes, dosages > level, bits.ravel()[level * bits.shape[2] :], (1, bits[0].size))
-        codes, tables, rows = backend.to_device(codes), backend.to_device(dosages), genotypes.upload(basis)
+        codes, tables, rows = backend.to_device(codes), backend.to_device(dosages), backend.to_padded(basis)
         loadings = backend.dot(codes, tables, backend.to_digits(rows, 3))
         fitted = backend.xp.zeros(rows.shape, np.float32)
         backend.add_product(codes, tables, backend.xp.zeros(len(markers)), loadings, 3, fitted)
-        loadings = backend.to_host(loadings)
         # With X = Q'L + E, EE' = XX' - Q'H - H'Q, where H = LX' - LL'Q / 2.
-        half = backend.to_host(fitted)[:, : basis.shape[1]] - loadings @ loadings.T @ basis / 2
-        self._low_rank = np.stack([basis.T, half.T], axis=1).copy()
+        half = fitted[:, : basis.shape[1]] - loadings @ loadings.T @ basis / 2
+        self._low_rank = backend.to_host(backend.to_device(backend.xp.stack([basis.T, half.T], axis=1)))
         squares = (genotypes.plan.counts[markers] * dosages.astype(float) ** 2).sum()
-        self._scale = basis.shape[1] / max(squares - (loadings**2).sum(), 1e-9)
+        self._scale = basis.shape[1] / max(squares - float((loadings**2).sum()), 1e-9)
 
     def __call__(self, pairs: np.ndarray) -> np.ndarray:
         out = np.empty(len(pairs))

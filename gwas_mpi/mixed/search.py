@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gwas_mpi.backend.arrays import namespace, on_host
+from gwas_mpi.backend.layout import Array
 from gwas_mpi.mixed.designs import Designs, designs_for
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
-from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.streams import stream
 
 SPARSITIES = (1e-4, 1e-3, 1e-2, 0.05, 0.2, 1.0)
@@ -32,7 +33,7 @@ class Choice:
     """A trait's best prior so far, with its models, one a fold."""
 
     models: Models
-    held_out: np.ndarray  # [n_folds, n_samples]
+    held_out: Array  # [n_folds, n_samples], on the device
     held_out_r2: float
     """One less the held-out loss (squared error or log loss) over that of the covariates alone."""
 
@@ -45,18 +46,18 @@ def search_priors(
     optimiser: Optimiser, everyone: Designs, outcomes: Outcomes, h2: Sequence[float], seed: int
 ) -> list[Choice]:
     """For each of `outcomes`. A quantitative trait starts from its `h2`, and a binary one from a grid."""
-    n_traits, n_samples = outcomes.values.shape
-    n_parts = int(np.clip(n_samples // _HELD_OUT, 5, 10))
-    n_folds = int(np.clip(round(_HELD_OUT * n_parts / n_samples), 1, _MAX_FOLDS))
-    folds = stream(seed, "folds").permutation(n_samples) % n_parts == np.arange(n_folds)[:, None]
+    backend, (n_traits, n_samples) = optimiser.genotypes.backend, outcomes.values.shape
+    n_parts, n_folds = _parts_and_folds(n_samples)
+    folds = backend.to_device(stream(seed, "folds").permutation(n_samples) % n_parts == np.arange(n_folds)[:, None])
     held_out = (outcomes.curvature[:, None] > 0) & folds
+    cells = [backend.xp.flatnonzero(mask) for mask in held_out]
     designs, design = designs_for(optimiser.genotypes, everyone, outcomes.curvature[:, None] * ~folds)
 
     def loss_of_covariates(t: int) -> float:
         fits = [outcomes.refit(t, outcomes.baseline[t], designs.basis(d), designs.weights[d]) for d in design[t]]
-        return float(outcomes.loss(t, np.array(fits), held_out[t]).sum())
+        return float(outcomes.loss(t, backend.xp.concatenate(fits)[None], cells[t]).sum())
 
-    null_loss = map_on_host(loss_of_covariates, range(n_traits))
+    null_loss = backend.map(loss_of_covariates, range(n_traits))
 
     trials = {t: _first_priors(outcomes.binary, h2[t]) for t in range(n_traits)}
     tried = {(t, prior) for t, priors in trials.items() for prior in priors}
@@ -73,7 +74,8 @@ def search_priors(
 
         for t, own in list(trials.items()):
             members = np.flatnonzero(models.outcome == t).reshape(-1, n_folds)
-            losses = np.array([outcomes.loss(t, models.predictor[row], held_out[t]) for row in members])
+            predictors = models.predictor[members.min() : members.max() + 1].reshape(len(members), -1)
+            losses = outcomes.loss(t, predictors, cells[t])
             gains = _gains(losses, has_incumbent=t in best)
             winner = int(gains.argmax())
             r2 = 1 - float(losses[winner].sum()) / max(null_loss[t], 1e-30)
@@ -88,6 +90,18 @@ def search_priors(
     return [best[t] for t in range(n_traits)]
 
 
+def _parts_and_folds(n_samples: int) -> tuple[int, int]:
+    """Into how many parts the samples are split, and how many of those are held out in turn."""
+    n_parts = int(np.clip(n_samples // _HELD_OUT, 5, 10))
+    return n_parts, int(np.clip(round(_HELD_OUT * n_parts / n_samples), 1, _MAX_FOLDS))
+
+
+def search_size(n_samples: int) -> tuple[int, int]:
+    """The most models, and the most designs, that a trait holds at once: its largest round, and the winners."""
+    n_folds = _parts_and_folds(n_samples)[1]
+    return (len(_BINARY_GRID) + len(_STEPS) + 2) * n_folds, n_folds
+
+
 def _first_priors(binary: bool, h2: float) -> list[Prior]:
     grid = _BINARY_GRID if binary else [(a, round(float(np.clip(h2, 0.05, 0.8)), 2)) for a in SPARSITIES]
     return [Prior(sparsity, _FIRST_EXPONENT, share) for sparsity, share in grid]
@@ -99,14 +113,15 @@ def _onward(steps: Sequence[Step], gains: np.ndarray) -> list[Step]:
     return gained + [step for step in _STEPS if step[0] == "exponent" and gained and step[0] not in dict(gained)]
 
 
-def _gains(losses: np.ndarray, has_incumbent: bool) -> np.ndarray:
+def _gains(losses: Array, has_incumbent: bool) -> np.ndarray:
     """Of each row over the first. If that is an incumbent, a gain counts only above half its standard error."""
-    losses = np.nan_to_num(losses, nan=1e30, posinf=1e30)
+    xp = namespace(losses)
+    losses = xp.where(xp.isfinite(losses), losses, 1e30)
     gains = losses[0] - losses
     total = gains.sum(axis=1)
     if has_incumbent and gains.size:
-        total = np.where(total > gains.std(axis=1) * np.sqrt(gains.shape[1]) / 2, total, 0)
-    return total
+        total = xp.where(total > gains.std(axis=1) * (gains.shape[1] ** 0.5 / 2), total, 0)
+    return on_host(total)
 
 
 def _moved(prior: Prior, name: str, up: bool) -> Prior:

@@ -14,7 +14,7 @@ Ranks sum each batch's predictions, so the fit does not depend on their number.
 
 import numpy as np
 
-from gwas_mpi.backend.layout import CHUNK, padded
+from gwas_mpi.backend.layout import CHUNK, Array, padded
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays, Checkpoints, Loop, with_prefix, without_prefix
 from gwas_mpi.covariates import project_out
@@ -57,16 +57,17 @@ class StochasticAscent:
         # Adam divides by the gradient's noise, which is about this in the units of the parameters, plus 1.
         adam_rate = _RATE * (np.sqrt(len(self.batches) - 1) + 1)
         n_rounds = N_BATCHES // len(self.batches)  # a tiny cohort has fewer batches, and repeats them
-        epoch, in_place = 0, {"rate": rate, "least": least, "stale": stale, "offsets": offsets}
-        in_place |= {"effects": models.effects, "latent": models.latent, "converged": models.converged}
+        epoch, on_host = 0, {"rate": rate, "least": least, "stale": stale, "converged": models.converged}
+        on_device = {"offsets": offsets, "effects": models.effects, "latent": models.latent}
         if saved := loop.resumed:
             epoch, members = int(saved["epoch"]), saved["members"]
             fit.restore(without_prefix("trainer", saved), members)
-            for name, array in in_place.items():
-                array[:] = saved[name]
+            for name, array in (on_host | on_device).items():
+                array[:] = saved[name] if name in on_host else genotypes.backend.to_device(saved[name])
 
         def state() -> Arrays:
-            return in_place | {"epoch": epoch, "members": members} | with_prefix("trainer", fit.snapshot())
+            arrays = on_host | {name: genotypes.backend.to_host(array) for name, array in on_device.items()}
+            return arrays | {"epoch": epoch, "members": members} | with_prefix("trainer", fit.snapshot())
 
         while len(members):
             change = fit.epoch(self.batches * n_rounds, len(self.batches), adam_rate * rate[members], key)
@@ -84,18 +85,18 @@ class StochasticAscent:
                 models.effects[finished], models.latent[finished], offsets[finished] = fit.release(done)
                 members = members[~done]
             epoch += 1
-            loop.turn(state, last=not len(members))
+            loop.turn(state)
+        loop.finish(state, sum(array.nbytes for array in on_device.values()))
         predictors = offsets + adjusted_product(genotypes, designs, models.design, models.effects)
         for model, (outcome, design) in enumerate(zip(models.outcome, models.design, strict=True)):
             basis, weights = designs.basis(design), designs.weights[design]
             models.predictor[model] = models.outcomes.refit(outcome, predictors[model], basis, weights)
 
 
-def adjusted_product(
-    genotypes: GenotypeOperator, designs: Designs, design: np.ndarray, effects: np.ndarray
-) -> np.ndarray:
+def adjusted_product(genotypes: GenotypeOperator, designs: Designs, design: np.ndarray, effects: Array) -> Array:
     """X @ effects, less its part in each row's covariates."""
     product = genotypes.combine(effects, n_slices=3)
     for d in np.unique(design):
-        product[design == d] = project_out(product[design == d], designs.basis(d), designs.weights[d])
+        own = np.flatnonzero(design == d)
+        product[own] = project_out(product[own], designs.basis(d), designs.weights[d])
     return product

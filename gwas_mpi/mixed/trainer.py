@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gwas_mpi.backend.base import SLAB, AdamState, slices_for
+from gwas_mpi.backend.base import SLAB, AdamState
 from gwas_mpi.backend.layout import UNIT, Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays
@@ -17,21 +17,20 @@ _PRECISION = 0.005
 class Trainer:
     """The state of the models that are still being fitted, on the device."""
 
-    def __init__(self, genotypes: GenotypeOperator, models: Models, designs: Designs, offsets: np.ndarray) -> None:
+    def __init__(self, genotypes: GenotypeOperator, models: Models, designs: Designs, offsets: Array) -> None:
         backend, xp, plan = genotypes.backend, genotypes.backend.xp, genotypes.plan
         self._genotypes, self._outcomes = genotypes, models.outcomes
         self._models = replace(
             models, effects=models.effects[:, :0], latent=models.latent[:, :0], predictor=offsets[:, :0]
         )
-        self._values, self._masks = genotypes.upload(models.outcomes.values), genotypes.upload(designs.weights > 0)
-        self._weights, self._covariates = genotypes.upload(designs.weights), genotypes.upload(designs.covariates)
+        self._values, self._masks = backend.to_padded(models.outcomes.values), backend.to_padded(designs.weights > 0)
+        self._weights, self._covariates = backend.to_padded(designs.weights), backend.to_padded(designs.covariates)
         self._whiteners = backend.to_device(designs.whiteners, np.float32)
-        self._loadings = backend.to_device(designs.loadings)
+        self._loadings = designs.loadings
         self._slabs = [
             slice(start, min(start + SLAB, genotypes.n_variants)) for start in range(0, genotypes.n_variants, SLAB)
         ]
-        one_each = np.unique(models.outcome, return_index=True)[1]
-        self._n_slices = slices_for(np.array([models.residual(model, designs) for model in one_each]), _PRECISION)
+        self._n_slices = models.slices_needed(designs, _PRECISION)
 
         # X^2 is the same packed matrix under other tables. They are coarse, so each variant is rescaled to its norm.
         squares = (plan.tables[genotypes.shard] / UNIT - genotypes.mean[:, None]) ** 2
@@ -44,7 +43,7 @@ class Trainer:
         for row, (_, slab, exponent, noise), left_out in zip(ratio, priors, models.left_out, strict=True):
             row *= slab / noise * plan.variance[genotypes.shard] ** exponent * (genotypes.segment != left_out)
         self.state = AdamState(
-            centre=backend.to_device(models.latent.copy()),
+            centre=models.latent.copy(),
             precision=xp.ones(ratio.shape, np.float32),
             moments=xp.zeros((len(models), 4, genotypes.n_variants), np.float32),
             ratio=backend.to_device(ratio),
@@ -54,7 +53,7 @@ class Trainer:
         )
         zeros = xp.zeros(ratio.shape, np.float32)
         backend.adam_step(self.state, zeros, zeros, xp.zeros(len(models), np.float32), 0)
-        self._n_steps, self._offsets = 0, genotypes.upload(offsets)
+        self._n_steps, self._offsets = 0, backend.to_padded(offsets)
         self._last, self._averages = xp.zeros(self._offsets.shape, np.float32), [zeros, zeros]
 
     def _of_design(self, array: Array) -> Array:
@@ -67,9 +66,9 @@ class Trainer:
     def _transposed(self, tables: Array, centre: Array | None, rows: Array, n_slices: int, first_sample: int) -> Array:
         genotypes, backend = self._genotypes, self._genotypes.backend
         digits, out = backend.to_digits(rows, n_slices), backend.empty((len(rows), genotypes.n_variants), np.float32)
-        for slab in self._slabs:
+        for slab, codes in zip(self._slabs, genotypes.rows.each(self._slabs), strict=True):
             part = None if centre is None else centre[slab]
-            out[:, slab] = backend.dot(genotypes.rows(slab), tables[slab], digits, part, first_sample)
+            out[:, slab] = backend.dot(codes, tables[slab], digits, part, first_sample)
         return out
 
     def predict(self, batch: slice) -> tuple[Array, Array]:
@@ -78,8 +77,8 @@ class Trainer:
         effects = self.state.mean * self._of_design(self._inverse_norm)
         spread = self.state.variance * self._of_design(self._square_scale)
         out = xp.zeros((2, len(effects), batch.stop - batch.start), np.float32)
-        for slab in self._slabs:
-            codes, centre = genotypes.rows(slab), genotypes.centre[slab]
+        for slab, codes in zip(self._slabs, genotypes.rows.each(self._slabs), strict=True):
+            centre = genotypes.centre[slab]
             backend.add_product(codes, genotypes.tables[slab], centre, effects[:, slab] / UNIT, 2, out[0], batch.start)
             if self._outcomes.binary:  # otherwise the variance cancels within each antithetic pair
                 backend.add_product(codes, self._squares[slab], 0 * centre, spread[:, slab], 2, out[1], batch.start)
@@ -149,12 +148,12 @@ class Trainer:
         )
         self._offsets, self._last, self._n_steps = put(saved["offsets"]), put(saved["last"]), int(saved["steps"])
 
-    def release(self, done: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def release(self, done: np.ndarray) -> tuple[Array, Array, Array]:
         """Drops the models that are `done`, and returns their effects, latent centres and offsets."""
         backend, n_samples = self._genotypes.backend, self._genotypes.n_samples
         gone, kept = backend.to_device(np.flatnonzero(done)), backend.to_device(np.flatnonzero(~done))
         results = (self._averages[0] * self._of_design(self._inverse_norm), self._averages[1], self._offsets)
-        effects, centre, offsets = (backend.to_host(array[gone]) for array in results)
+        effects, centre, offsets = (array[gone] for array in results)
         self.state = AdamState(*(array[kept] for array in self.state))
         self._offsets, self._last = self._offsets[kept], self._last[kept]
         self._models = self._models.take(np.flatnonzero(~done))

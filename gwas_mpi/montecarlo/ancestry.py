@@ -4,7 +4,8 @@ import numpy as np
 
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.covariates import further_basis
-from gwas_mpi.mixed.designs import block_correlations, make_designs
+from gwas_mpi.mixed.designs import make_designs
+from gwas_mpi.mixed.ld import block_correlations
 from gwas_mpi.mixed.structure import distinct_components, effects_freed_of_ld
 from gwas_mpi.progress import Progress
 
@@ -13,12 +14,13 @@ _ROUNDS = 2
 
 def ancestry_components(markers: GenotypeOperator, basis: np.ndarray, seed: int, progress: Progress) -> np.ndarray:
     """The `distinct_components` beyond the orthonormal covariates `basis`, with their loadings freed of LD."""
-    components, ones = distinct_components(markers, basis, seed)[0], np.ones((1, markers.n_samples))
-    if not len(components):
-        return components
-    designs = make_designs(markers, np.vstack([basis, components]), ones)
-    correlations = block_correlations(markers, designs, progress)
-    for _ in range(_ROUNDS):
-        rebuilt = markers.combine(effects_freed_of_ld(markers, components, designs, correlations))
-        components = further_basis(basis, rebuilt, ones[0])
-    return components
+    backend, xp = markers.backend, markers.backend.xp
+    basis, ones = backend.to_device(basis), xp.ones((1, markers.n_samples))
+    components = distinct_components(markers, basis, seed)[0]
+    if len(components):
+        designs = make_designs(markers, xp.concatenate([basis, components]), ones)
+        correlations = block_correlations(markers, designs, progress)
+        for _ in range(_ROUNDS):
+            rebuilt = markers.combine(effects_freed_of_ld(markers, components, designs, correlations))
+            components = further_basis(basis, rebuilt, ones[0])
+    return backend.to_host(components)

@@ -53,7 +53,7 @@ def _scan_together(regression: Regression, scans: Sequence[Scan], precise: bool)
     residuals = np.array([one.residual for one in scans], np.float32)
     rough = genome.screen(residuals, _SPARE + np.array([one.n_best for one in scans]), precise, scale, scans[0].within)
     parts = [genome.penalty.take(best.groups) for best in rough]
-    sets, rows = working_sets(regression, [variants for _, variants in parts]), genome.genotypes.upload(residuals)
+    sets, rows = working_sets(regression, [variants for _, variants in parts]), genome.backend.to_padded(residuals)
     models = backend.to_device(np.arange(len(scans), dtype=np.int32))
     slopes = backend.to_host(backend.gradients(sets, models, rows[:0], rows, rows)[0])[:, 0] / genome.n_samples
     found, start = [], 0

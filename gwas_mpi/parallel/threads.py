@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -10,6 +11,9 @@ import numba
 
 S = TypeVar("S")
 T = TypeVar("T")
+Submit = Callable[[Callable[[], object]], object]
+_BACKLOG = 64
+"""Jobs that may wait in the background, each with its data. A batch of traits is no larger."""
 
 
 def map_on_host(function: Callable[[S], T], items: Sequence[S]) -> list[T]:
@@ -17,8 +21,8 @@ def map_on_host(function: Callable[[S], T], items: Sequence[S]) -> list[T]:
     return list(in_threads((partial(function, item) for item in items), len(items)))
 
 
-def in_threads(jobs: Iterable[Callable[[], T]], n_jobs: int, start: Callable[[], None] = lambda: None) -> Iterator[T]:
-    """The result of each of `jobs`, in order. Few are taken before they can run. `start` readies a new thread.
+def in_threads(jobs: Iterable[Callable[[], T]], n_jobs: int) -> Iterator[T]:
+    """The result of each of `jobs`, in order. Few are taken before they can run.
 
     An error, or a signal's, lets the jobs that have begun finish.
     """
@@ -29,10 +33,7 @@ def in_threads(jobs: Iterable[Callable[[], T]], n_jobs: int, start: Callable[[],
         yield from (job() for job in jobs)
         return
 
-    def ready() -> None:
-        numba.set_num_threads(n_threads // n_workers)
-        start()
-
+    ready = partial(numba.set_num_threads, n_threads // n_workers)
     pool, running = ThreadPoolExecutor(n_workers, initializer=ready), deque[Future[T]]()
     try:
         for job in jobs:
@@ -42,3 +43,30 @@ def in_threads(jobs: Iterable[Callable[[], T]], n_jobs: int, start: Callable[[],
         yield from (future.result() for future in running)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def at_once(job: Callable[[], object]) -> None:
+    """The `Submit` that has no other thread."""
+    job()
+
+
+@contextmanager
+def in_background(in_order: bool) -> Iterator[Submit]:
+    """For writing, which the caller need not wait for. Jobs call no device, collective or threaded kernel.
+
+    All are done when the block ends, however it ends. A job's error is raised at a later job, or at the end.
+    """
+    if numba.get_num_threads() == 1:
+        yield at_once
+        return
+    waiting = deque[Future[object]]()
+
+    def submit(job: Callable[[], object]) -> None:
+        while waiting and (waiting[0].done() or len(waiting) >= _BACKLOG):
+            waiting.popleft().result()
+        waiting.append(pool.submit(job))
+
+    with ThreadPoolExecutor(1 if in_order else numba.get_num_threads()) as pool:
+        yield submit
+    for future in waiting:
+        future.result()

@@ -108,7 +108,7 @@ class Genome:
         self, residuals: np.ndarray, n_best: np.ndarray, precise: bool, scale: np.ndarray | None, within: range
     ) -> "_Leaders":
         backend, leaders, put = self.backend, _Leaders(n_best), self.backend.to_device
-        digits = backend.to_digits(self.genotypes.upload(residuals), 1 + precise)
+        digits = backend.to_digits(backend.to_padded(residuals), 1 + precise)
         higher = backend.empty((len(residuals), digits.digits.shape[1]), np.int8)
         higher[:] = digits.digits[int(precise) :: 1 + precise]
         self.n_passes += 1
@@ -135,7 +135,7 @@ class Genome:
         X is centred, but not scaled. Not collective.
         """
         backend, put = self.backend, self.backend.to_device
-        digits, weighted = (backend.to_digits(self.genotypes.upload(part), 3) for part in (rows, weights[None]))
+        digits, weighted = (backend.to_digits(backend.to_padded(part), 3) for part in (rows, weights[None]))
         totals = [
             backend.to_host(part.total)[:, None] * backend.to_host(part.scale)[:, None].astype(float)
             for part in (digits, weighted)
@@ -158,11 +158,13 @@ class Genome:
         """Runs of this rank's whole groups: the groups, their variants' places in the shard, and their rows."""
         edges, size = self.penalty.edges, min(size, max(BLOCK, 4 * _SLAB_BYTES // self.n_samples))
         first, last = max(within.start, self._first_group), min(within.stop, self._stop_group)
+        groups, places = [], []
         while first < last:
             stop = min(last, int(np.searchsorted(edges, np.int32(edges[first] + size))))
-            own = slice(int(edges[first]) - self._shard.start, int(edges[stop]) - self._shard.start)
-            yield range(first, stop), own, self.genotypes.rows(own)
+            groups.append(range(first, stop))
+            places.append(slice(int(edges[first]) - self._shard.start, int(edges[stop]) - self._shard.start))
             first = stop
+        return zip(groups, places, self.genotypes.rows.each(places), strict=True)
 
     @cached_property
     def _uncalled(self) -> Array:

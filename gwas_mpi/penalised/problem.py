@@ -102,7 +102,7 @@ class Regression:
 
     @cached_property
     def basis_on_device(self) -> Array:
-        return self.genome.genotypes.upload(self.basis)
+        return self.genome.backend.to_padded(self.basis)
 
 
 def check_rows(regression: Regression, request: str, **rows: np.ndarray | None) -> None:

@@ -71,7 +71,7 @@ class Workspace:
         self._edges = edges = np.cumsum([0, *(len(variants) for _, variants in parts)])
         self._offsets = np.cumsum([0, *np.diff(edges) ** 2])
         scratch = (backend.empty((n_models, padded(genome.n_samples)), np.float32) for _ in range(3))
-        self.responses = Responses(genome.genotypes.upload(outcomes), genome.genotypes.upload(weights), *scratch)
+        self.responses = Responses(genome.backend.to_padded(outcomes), genome.backend.to_padded(weights), *scratch)
 
         size, shares = np.zeros(edges[-1], np.int32), np.zeros((edges[-1], 2))
         self._effects, self._slopes, self._state = (

@@ -27,6 +27,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 static Index threadIdx, blockIdx, blockDim, gridDim;
 using std::max;
 using std::min;
+using std::rint;
 
 namespace host {
 struct Fiber { jmp_buf resume; bool started, done; std::vector<char> stack; };
@@ -36,6 +37,7 @@ static jmp_buf scheduler;
 static Barrier block_barrier, warp_barriers[32];
 static std::function<void()> body;
 static unsigned long progress;
+static bool misaligned;
 
 static void wait(Barrier& barrier, unsigned count) {
     const unsigned round = barrier.round;
@@ -108,24 +110,39 @@ constexpr char code_of() {
 template <typename... A, size_t... I>
 void call(void (*kernel)(A...), void** arguments, std::index_sequence<I...>) { kernel(*static_cast<A*>(arguments[I])...); }
 
-// 0 if the kernel ran, 1 if `types` do not match its parameters, 2 if it deadlocked.
+// 0 if the kernel ran, 1 if `types` do not match its parameters, 2 if it deadlocked, 3 if it misaligned an access.
 template <typename... A>
 int launch(void (*kernel)(A...), const unsigned* shape, void** arguments, const char* types) {
     if (std::string{code_of<A>()...} != types) return 1;
     gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], 1, 1};
+    misaligned = false;
     body = [=] { call(kernel, arguments, std::index_sequence_for<A...>{}); };
     for (unsigned z = 0; z < gridDim.z; ++z)
         for (unsigned y = 0; y < gridDim.y; ++y)
             for (unsigned x = 0; x < gridDim.x; ++x)
-                if (blockIdx = {x, y, z}; !run_block((x + y + z) % 2)) return 2;
+                if (blockIdx = {x, y, z}; !run_block((x + y + z) % 2) || misaligned) return misaligned ? 3 : 2;
     return 0;
 }
+
+// Whether parameter `i` points to memory that the kernel may change.
+template <typename... A>
+int writes(void (*)(A...), unsigned i) {
+    const bool found[] = {(std::is_pointer_v<A> && !std::is_const_v<std::remove_pointer_t<A>>)...};
+    return i < sizeof...(A) && found[i];
+}
 }  // namespace host
+
+// -fsanitize=alignment calls this before an access that a card would fault on. The thread ends there.
+extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
+    host::misaligned = host::fibers[threadIdx.x].done = true;
+    _longjmp(host::scheduler, 1);
+}
 
 #define EXPORT(name)                                                                     \
     extern "C" int launch_##name(const unsigned* shape, void** arguments, const char* types) { \
         return host::launch(name, shape, arguments, types);                              \
-    }
+    }                                                                                    \
+    extern "C" int writes_##name(unsigned i) { return host::writes(name, i); }
 
 inline void __syncthreads() { host::wait(host::block_barrier, blockDim.x); }
 inline void __syncwarp() { host::exchange(0); }

@@ -1,7 +1,6 @@
 """The Numba backend."""
 
 import math
-from typing import Any
 
 import numba
 import numpy as np
@@ -34,7 +33,6 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
 
     name = "cpu"
     description = f"CPU, {ISA.name} kernels"
-    xp = np
     gram_panel = 64
     max_models = 256
     sparse_share = 0.015
@@ -42,12 +40,6 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
 
     def __init__(self) -> None:
         self._n_threads = numba.get_num_threads()
-
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        return aligned_empty(shape, dtype)
-
-    def to_host(self, array: Array) -> np.ndarray:
-        return array
 
     def count_codes(self, codes: Array, masks: Array) -> Array:
         counts = np.empty((len(masks), len(codes), 4), np.int32)
@@ -80,6 +72,18 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
         parts = np.zeros((n_parts, len(digits), len(codes)), np.int64)
         products.dot_many(codes, _padded_tables(tables), digits, first_sample, parts)
         return parts.sum(axis=0) if n_parts > 1 else parts[0]
+
+    def to_update(self, effects: Array, centre: Array, n_slices: int) -> Update:
+        scale = np.maximum(np.abs(effects).max(axis=1), 1e-25) / digit_limit(n_slices)
+        rounded = np.rint(effects / scale[:, None])
+        offset = -(rounded @ centre.astype(rounded.dtype)) * scale
+        rest = rounded.astype(np.int32)
+        digits = np.zeros((len(effects) * n_slices, padded(effects.shape[1])), np.int8)
+        for s in range(n_slices):
+            digits[s::n_slices, : effects.shape[1]] = rest.astype(np.int8)
+            rest = (rest + 128) >> 8
+        scales = (scale[:, None] * 256.0 ** np.arange(n_slices)).ravel()
+        return Update(digits, scales.astype(np.float32), offset.astype(np.float32))
 
     def add_digits(self, codes: Array, tables: Array, update: Update, out: Array, first_sample: int = 0) -> None:
         products.add_digits(codes, _padded_tables(tables), *update, out, first_sample, self._n_threads)

@@ -115,7 +115,7 @@ def cumulant_terms(
             row, fit = by_sample[carriers[k]], np.float32(0)
             for c in range(len(loadings)):
                 fit += loadings[c] * row[c]
-            x[k], p[k] = x[k] - fit, row[-1]
+            x[k], p[k] = x[k] - fit, probabilities[carriers[k]]
             summed += x[k] ** 2 * p[k] * (1 - p[k])
         rest[0] = max(variance - summed, 0.0)
         return x, p, rest

@@ -1,6 +1,7 @@
 """The CUDA backend: thin CuPy launchers. Each kernel's header, in kernels/, says what its grid means."""
 
-from typing import Any
+from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from gwas_mpi.backend.base import (
     AdamState,
     Backend,
     Digits,
+    Residuals,
+    SweepBlock,
     SweepModels,
     SweepVariants,
     Update,
@@ -18,28 +21,9 @@ from gwas_mpi.backend.cuda.descent import CudaDescent
 from gwas_mpi.backend.cuda.dosages import CudaDosages
 from gwas_mpi.backend.cuda.launcher import THREADS, groups
 from gwas_mpi.backend.cuda.networks import CudaNetworks
-from gwas_mpi.backend.layout import BLOCK, CHUNK, Array
+from gwas_mpi.backend.layout import BLOCK, CHUNK, Array, padded
 
 _MAX_SPAN = 1024
-
-
-def why_unavailable() -> str | None:
-    """Why no GPU can be used, or None if one can."""
-    try:
-        import cupy
-    except ImportError:
-        return "CuPy does not load; install the cuda12 or cuda13 extra, as suits the driver"
-    try:
-        return None if cupy.cuda.runtime.getDeviceCount() else "CuPy sees no GPU"
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        return f"CuPy sees no GPU ({error})"
-
-
-def gpu_names() -> list[str]:
-    import cupy
-
-    runtime = cupy.cuda.runtime
-    return [runtime.getDeviceProperties(device)["name"].decode() for device in range(runtime.getDeviceCount())]
 
 
 def _window(codes: Array, first_sample: int) -> tuple[int, int]:
@@ -57,23 +41,6 @@ class CudaBackend(CudaDosages, CudaDescent, CudaNetworks, Backend):
     gram_panel = BLOCK
     max_models = 1280
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        return self.xp.empty(shape, dtype)
-
-    def to_host(self, array: Array) -> np.ndarray:
-        return self.xp.asnumpy(array)
-
-    def for_mpi(self, array: Array, direct: bool) -> Array:
-        if not direct:
-            return self.to_host(array)
-        self.xp.cuda.runtime.deviceSynchronize()  # MPI knows nothing of streams
-        return array
-
-    def free_memory(self, n_ranks_on_node: int) -> int:
-        self.xp.get_default_memory_pool().free_all_blocks()
-        runtime = self.xp.cuda.runtime
-        return runtime.memGetInfo()[0] // groups(n_ranks_on_node, runtime.getDeviceCount())
-
     def count_codes(self, codes: Array, masks: Array) -> Array:
         counts = self.empty((len(masks), len(codes), 4), np.int32)
         grid = (groups(len(codes), THREADS // 32), len(masks))
@@ -81,17 +48,27 @@ class CudaBackend(CudaDosages, CudaDescent, CudaNetworks, Backend):
         return counts
 
     def quantize(self, rows: Array, n_slices: int, weights: Array, weight_of_row: Array) -> Digits:
-        (n_rows, n_padded), xp = rows.shape, self.xp
-        out = Digits(
-            xp.empty((n_rows * n_slices, n_padded), np.int8), xp.empty(n_rows, np.float32), xp.zeros(n_rows, np.int64)
-        )
-        inputs, n_words = (rows, weights, weight_of_row, xp.zeros(n_rows, np.int32)), n_padded // 16
+        residuals = Residuals(rows, weights, weight_of_row, n_slices)
+        digits = self._blank_digits(residuals)
+        self._write_digits(residuals, self._find_peaks(residuals), digits)
+        return digits
+
+    def _blank_digits(self, residuals: Residuals) -> Digits:
+        n_rows, n_padded = residuals.rows.shape
+        digits = self.empty((n_rows * residuals.n_slices, n_padded), np.int8)
+        return Digits(digits, self.empty((n_rows,), np.float32), self.xp.zeros(n_rows, np.int64))
+
+    def _find_peaks(self, residuals: Residuals) -> Array:
+        n_rows, n_words = len(residuals.rows), residuals.rows.shape[1] // 16
+        peaks = self.xp.zeros(n_rows, np.int32)
+        self._launch("quantize", "find_peaks", (n_rows, groups(n_words, THREADS)), *residuals[:3], peaks, n_words)
+        return peaks
+
+    def _write_digits(self, residuals: Residuals, peaks: Array, out: Digits) -> None:
+        n_rows, n_words = len(residuals.rows), residuals.rows.shape[1] // 16
+        sizes = (n_words, residuals.n_slices, np.float32(digit_limit(residuals.n_slices)))
         grid = (n_rows, groups(n_words, THREADS))
-        self._launch("quantize", "find_peaks", grid, *inputs, n_words)
-        self._launch(
-            "quantize", "write_digits", grid, *inputs, *out, n_words, n_slices, np.float32(digit_limit(n_slices))
-        )
-        return out
+        self._launch("quantize", "write_digits", grid, *residuals[:3], peaks, *out, *sizes)
 
     def expand(self, codes: Array, tables: Array, mask: Array) -> Array:
         digits, n_words = self.empty((len(codes), len(mask)), np.int8), len(mask) // 16
@@ -99,20 +76,46 @@ class CudaBackend(CudaDosages, CudaDescent, CudaNetworks, Backend):
         return digits
 
     def dot_digits(self, codes: Array, tables: Array, digits: Array, first_sample: int = 0) -> Array:
+        sums = self.xp.zeros((len(digits), len(codes)), np.int64)
+        self._dot_digits(codes, tables, digits, sums, first_sample)
+        return sums
+
+    def _dot_digits(self, codes: Array, tables: Array, digits: Array, sums: Array, first_sample: int = 0) -> None:
         n_variants, n_rows, n_chunks = len(codes), len(digits), digits.shape[1] // CHUNK
-        sums, tile = self.xp.zeros((n_rows, n_variants), np.int64), _tile_rows(n_rows)
+        tile = _tile_rows(n_rows)
         grid = (groups(n_variants, 256), groups(n_rows, tile))
         span = self._span(grid, n_chunks, _MAX_SPAN)
         arguments = (codes, tables, digits, sums, n_variants, n_rows, n_chunks, span, *_window(codes, first_sample))
         self._launch("dot_digits", f"dot_digits_{tile}", (*grid, groups(n_chunks, span)), *arguments)
-        return sums
+
+    def to_update(self, effects: Array, centre: Array, n_slices: int) -> Update:
+        n_rows, n_variants = effects.shape
+        update = self._blank_update(n_rows, n_slices, n_variants)
+        arguments = (effects, self.to_device(centre, np.float64), *update, n_variants, n_slices)
+        name = f"round_effects_{8 * effects.dtype.itemsize}"
+        self._launch("round_effects", name, (n_rows,), *arguments, np.float32(digit_limit(n_slices)))
+        return update
+
+    def _blank_update(self, n_rows: int, n_slices: int, n_variants: int) -> Update:
+        digits = self.empty((n_rows * n_slices, padded(n_variants)), np.int8)
+        return Update(digits, self.empty((n_rows * n_slices,), np.float32), self.empty((n_rows,), np.float32))
 
     def add_digits(self, codes: Array, tables: Array, update: Update, out: Array, first_sample: int = 0) -> None:
-        n_slices, tile = len(update.digits) // len(out), _tile_rows(len(out))
-        grid = (out.shape[1] // CHUNK, groups(len(out), tile))
-        arguments = (codes, tables, *update, out, len(codes), len(out), *_window(codes, first_sample), n_slices)
-        for s in range(n_slices):
-            self._launch("add_digits", f"add_digits_{tile}", grid, *arguments, s)
+        self._add_digits(codes, tables, update, out, (out, self._unread, self._unread, False), first_sample)
+
+    @cached_property
+    def _unread(self) -> Array:
+        """For a pointer that a kernel will not follow."""
+        return self.empty((0,), np.int32)
+
+    def _add_digits(
+        self, codes: Array, tables: Array, update: Update, out: Array, peaks: tuple, first_sample: int = 0
+    ) -> None:
+        """`peaks` are the kernel's `weights`, `weight_of_row`, `peak` and `finds_peaks`."""
+        n_rows, tile = len(out), _tile_rows(len(out))
+        grid = (out.shape[1] // CHUNK, groups(n_rows, tile))
+        sizes = (len(codes), n_rows, *_window(codes, first_sample), len(update.digits) // n_rows)
+        self._launch("add_digits", f"add_digits_{tile}", grid, codes, tables, *update, out, *peaks, *sizes)
 
     def sweep(
         self,
@@ -125,14 +128,39 @@ class CudaBackend(CudaDosages, CudaDescent, CudaNetworks, Backend):
         segment: int,
         n_sweeps: int,
     ) -> Update:
-        n_models, n_covariates = models.drift.shape
-        update = Update(
-            self.empty((n_models, BLOCK), np.int8), *(self.empty((n_models,), np.float32) for _ in range(2))
-        )
-        arrays = (sums, residuals.scale, residuals.total, correlation, *variants, *models, *update)
-        sizes = (n_models, len(sums) // n_models, sums.shape[1], len(variants.mean), n_covariates)
-        self._launch("sweep", "sweep", (groups(n_models, THREADS // 32),), *arrays, *sizes, start, segment, n_sweeps)
+        n_models = len(models.index)
+        update, peaks = self._blank_update(n_models, 1, BLOCK), self.empty((n_models,), np.int32)
+        inputs = (sums, residuals.scale, residuals.total, peaks, correlation)
+        self._sweep(inputs, variants, models, update, sums.shape[1], start, segment, n_sweeps)
         return update
+
+    def _sweep(
+        self, inputs: tuple, variants: SweepVariants, models: SweepModels, out: Update, n_block: int, *place: int
+    ) -> None:
+        """`inputs` are the kernel's first five arguments, and `place` its last three."""
+        n_models, n_covariates = models.drift.shape
+        sizes = (n_models, len(inputs[0]) // n_models, n_block, len(variants.mean), n_covariates)
+        grid = (groups(n_models, THREADS // 32),)
+        self._launch("sweep", "sweep", grid, *inputs, *variants, *models, *out, *sizes, *place)
+
+    def sweep_blocks(
+        self,
+        blocks: Iterable[SweepBlock],
+        residuals: Residuals,
+        variants: SweepVariants,
+        models: SweepModels,
+        n_sweeps: int,
+    ) -> None:
+        """Four launches a block, which the host never waits for. Each kernel readies the buffers of a later one."""
+        digits, update = self._blank_digits(residuals), self._blank_update(len(residuals.rows), 1, BLOCK)
+        sums, peaks = self.xp.zeros((len(digits.digits), BLOCK), np.int64), self._find_peaks(residuals)
+        next_peaks = (residuals.weights, residuals.weight_of_row, peaks, True)
+        for codes, tables, correlation, start, segment in blocks:
+            self._write_digits(residuals, peaks, digits)
+            self._dot_digits(codes, tables, digits.digits, sums)
+            inputs = (sums, digits.scale, digits.total, peaks, correlation)
+            self._sweep(inputs, variants, models, update, len(codes), start, segment, n_sweeps)
+            self._add_digits(codes, tables, update, residuals.rows, next_peaks)
 
     def draw_gradients(
         self,

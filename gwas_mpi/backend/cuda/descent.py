@@ -58,5 +58,6 @@ class CudaDescent(Launcher, DescentKernels):
         arrays = (sums, missed, residuals.scale, residuals.total, *variants, floors, cells, scores, found)
         sizes = (sums.shape[1], n_groups, len(sums) // n_rows, len(missed) > 0)
         self._launch("screen", "screen", (groups(n_groups, THREADS), n_rows), *arrays, *sizes)
-        n_found = int(xp.asnumpy(found)[0])
-        return xp.asnumpy(cells[:n_found]).astype(np.int64), xp.asnumpy(scores[:n_found])
+        n_found = int(self.to_host(found)[0])
+        cells, scores = self.all_to_host([cells[:n_found], scores[:n_found]])
+        return cells.astype(np.int64), scores.copy()
