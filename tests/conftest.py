@@ -28,10 +28,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    for marker in ("public_data", "cluster"):
-        if f"GWAS_MPI_{marker.upper()}" not in os.environ:
-            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
-            items[:] = [item for item in items if not item.get_closest_marker(marker)]
+    absent = [marker for marker in ("public_data", "cluster") if f"GWAS_MPI_{marker.upper()}" not in os.environ]
+    for marker in [*absent, "stand_in"] if config.getoption("--gpu") else absent:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+        items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.fixture(scope="session")

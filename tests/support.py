@@ -99,7 +99,47 @@ def cli(*arguments, ranks=1, environment=None):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280, env=environment)
 
 
+SIGNALLED = """
+import os, sys, gwas_mpi.cli
+from gwas_mpi.io import snapshots
+from gwas_mpi.progress import Progress
+number, stage, interval = int(sys.argv.pop(1)), sys.argv.pop(1), float(sys.argv.pop(1))
+snapshots.INTERVAL, snapshots.WORTH_KEEPING, calls = interval, 0, []
+def update(self, *_):
+    calls.append(self._name)
+    if calls.count(stage) == 2 - (stage in ("Checking variants", "Finding relatives")):
+        os.kill(os.getpid(), number)
+Progress.update = update
+if stage == "Publishing":
+    import pathlib
+    move = pathlib.Path.replace
+    pathlib.Path.replace = lambda a, b: os.kill(os.getpid(), number) if "Y2.assoc" in a.name else move(a, b)
+gwas_mpi.cli.main()
+"""
+
+
+def signalled(number, stage, *arguments, interval=0, ranks=1, device="cpu"):
+    launcher = [BIN / "mpiexec", "-n", ranks] if ranks > 1 else []
+    command = [
+        *launcher,
+        sys.executable,
+        "-c",
+        SIGNALLED,
+        int(number),
+        stage,
+        interval,
+        *arguments,
+        f"--device={device}",
+    ]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280)
+
+
 def operator_for(dosages, segment, backend=None):
     backend, codes = backend or CpuBackend(), codes_of(dosages)
     plan = VariantPlan(np.stack([(codes == code).sum(axis=1) for code in range(4)], axis=1), np.asarray(segment))
     return GenotypeOperator(backend, Ranks(), plan, dosages.shape[1], Rows(backend, backend.to_device(pack(codes))))
+
+
+def batches_of_eight(files, index, subset, ranks=None):
+    """Stands in for `GenotypeFiles.batches`, so that a tiny file takes many reads."""
+    return ((1, index[start : start + 8]) for start in range(0, len(index), 8))

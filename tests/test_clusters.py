@@ -96,6 +96,7 @@ def test_jobs_ask_for_gpus_and_are_not_overwritten(small, tmp_path):
     texts = {name: path.read_text() for name, path in study.scripts.items()}
     assert ["--gpus-per-task=1" in text for text in texts.values()] == [True, True, False, False]
     assert "--ntasks=4" in texts["fit"]
+    assert '"$SLURM_CPUS_PER_TASK" --gpu-bind=none ' in texts["fit"]
     assert "options+=('--partition=a b')" in texts["submit"]
     with pytest.raises(GwasError, match=r"jobs/fit\.sbatch.* --overwrite"):
         gwas_mpi.slurm(**inputs)

@@ -9,7 +9,19 @@ from scipy.special import expit
 from scipy.stats import kstest
 from support import unpack
 
-from gwas_mpi.backend.base import ADAM_DECAYS, SLAB, AdamState, SweepModels, SweepVariants, digit_limit, slices_for
+from gwas_mpi.backend.base import (
+    ADAM_DECAYS,
+    MAX_SLICES,
+    SLAB,
+    AdamState,
+    Backend,
+    Residuals,
+    SweepBlock,
+    SweepModels,
+    SweepVariants,
+    digit_limit,
+    slices_for,
+)
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.dosages import Plane, to_words
 from gwas_mpi.backend.layout import BLOCK, LEVEL, UNIT, pack, pad_samples, padded
@@ -178,6 +190,59 @@ def test_sweep(backend, size, n_models, n_slices, n_sweeps):
         assert_close(change, step[k] * moved / np.maximum(s, 1e-9), 0.6 / 127)
         assert_close(backend.to_host(out)[k, :n_samples], -change @ x, 1e-4)
         assert_close(backend.to_host(models.drift)[k], drift[k] - own @ change, 1e-4)
+
+
+@pytest.mark.parametrize(("n_models", "n_slices", "n_covariates"), [(1, 1, 1), (9, 2, 35), (67, 1, 3)])
+def test_a_run_of_blocks_gives_the_bits_of_its_separate_kernels(backend, n_models, n_slices, n_covariates):
+    n_samples, n_variants, edges = 300, 60, [(0, 40), (40, 41), (41, 60)]
+    rng, codes, tables, _ = problem(backend, n_variants, n_samples)
+
+    def floats(*shape):
+        return backend.to_device(rng.uniform(0.5, 1.5, shape), np.float32)
+
+    correlation = backend.to_device(0.5 ** np.abs(np.arange(BLOCK)[:, None] - np.arange(BLOCK)), np.float32)
+    blocks = [SweepBlock(codes[low:high], tables[low:high], correlation, low, low) for low, high in edges]
+    norm, loadings = 12 * floats(2, n_variants), floats(2, n_covariates, n_variants) / 10
+    variants = SweepVariants(floats(n_variants), floats(n_variants), norm, loadings)
+    design = np.arange(n_models) % 2
+    index = backend.to_device(np.column_stack([np.arange(n_models), design, np.full(n_models, 40)]), np.int32)
+    prior = backend.to_device([[3, 0.01, -0.5, 0.6, 1]] * n_models, np.float32)
+    weights, start = backend.to_padded(floats(2, n_samples)), rng.standard_normal((n_models, n_samples))
+    found = []
+    for sweep_blocks in (type(backend).sweep_blocks, Backend.sweep_blocks):
+        residuals = Residuals(backend.to_padded(start), weights, backend.to_device(design, np.int32), n_slices)
+        state = [backend.xp.zeros((n_models, length), np.float32) for length in (n_variants, n_covariates)]
+        sweep_blocks(backend, blocks, residuals, variants, SweepModels(*state, index, prior), 2)
+        found.append([backend.to_host(array) for array in (*state, residuals.rows)])
+    for fused, separate in zip(*found, strict=True):
+        np.testing.assert_array_equal(fused, separate)
+    effects, drift, _ = found[0]
+    assert not effects[:, 40].any()
+    assert_close(drift, -np.einsum("mv,mcv->mc", effects, backend.to_host(loadings)[design]), 1e-4)
+
+
+@pytest.mark.parametrize(("precision", "n_slices"), [(np.float32, 1), (np.float32, 2), (np.float64, 4)])
+def test_effects_are_rounded_alike_on_each_device(backend, precision, n_slices):
+    rng = np.random.default_rng(0)
+    effects, centre = rng.standard_normal((3, 300)).astype(precision), rng.uniform(0, 32, 300)
+    effects[1] = 0
+    digits, scale, offset = map(
+        backend.to_host, backend.to_update(*map(backend.to_device, (effects, centre)), n_slices)
+    )
+    rounded = (digits * scale[:, None].astype(float)).reshape(3, n_slices, -1).sum(axis=1)
+    assert_close(rounded[:, :300], effects, max(0.51 / digit_limit(n_slices), 1e-7))
+    assert_close(offset, -rounded[:, :300] @ centre, 1e-5)
+    np.testing.assert_array_equal(digits, CpuBackend().to_update(effects, centre, n_slices).digits)
+
+
+@given(st.integers(1, 60), st.floats(0, 6), st.sampled_from([0.05, 1e-5]), st.integers(0, 99))
+def test_slices_resolve_the_upper_quartile(n, skew, precision, seed):
+    rng = np.random.default_rng(seed)
+    rows = rng.lognormal(0, skew, (2, n)) * rng.integers(-1, 2, (2, n))
+    used = [np.abs(row[row != 0]) for row in rows if row.any()]
+    spread = max([1, *(sizes.max() / np.quantile(sizes, 0.75, method="lower") for sizes in used)])
+    enough = [n_slices for n_slices in (1, 2, 3) if spread / digit_limit(n_slices) <= precision]
+    assert slices_for(rows, precision) == min([*enough, MAX_SLICES])
 
 
 def test_products_on_a_run_of_samples(backend):

@@ -1,14 +1,17 @@
 """What users rely on: the README's example, and files stored by earlier releases."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import stored_fit
 from support import read_table
 
 import gwas_mpi
 from gwas_mpi.io.ledger import Ledger
+from gwas_mpi.mixed.passes import Sweeper
 from gwas_mpi.parallel import Ranks, Task
 
 ROOT = Path(__file__).parents[1]
@@ -39,3 +42,14 @@ def test_stored_checkpoints_still_open():
     assert [ledger.get("0 0", part, 2) for part in range(2)] == [b"rows", b""]
     saved = ledger.get_arrays("kinship")
     assert (saved["pairs"].tolist(), saved["values"].tolist()) == ([[0, 1]], [0.5])
+
+
+def test_a_stored_snapshot_of_a_fit_is_taken_up(tmp_path, monkeypatch):
+    sweep, passes = Sweeper.sweep, []
+    monkeypatch.setattr(Sweeper, "sweep", lambda self, panel: passes.append(panel.n_passes) or sweep(self, panel))
+    resumed = stored_fit.fit(shutil.copytree(ROOT / "tests/stored/snapshot-v1", tmp_path / "stored"))
+    assert passes[0] == 4
+    unbroken = stored_fit.fit(tmp_path / "empty")
+    assert resumed.converged.all()
+    np.testing.assert_allclose(resumed.effects, unbroken.effects, atol=1e-3)
+    np.testing.assert_allclose(resumed.predictor, unbroken.predictor, atol=2e-3)

@@ -4,15 +4,13 @@ import gzip
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BIN, read_table, run, write_table
+from support import read_table, run, signalled, write_table
 
 import gwas_mpi
 from gwas_mpi import GwasError
@@ -22,29 +20,6 @@ from gwas_mpi.io.ledger import Ledger
 from gwas_mpi.parallel import Ranks, Task, weighted_share
 
 CPU = {"device": "cpu", "quiet": True}
-SIGNALLED = """
-import os, sys, gwas_mpi.cli
-from gwas_mpi.io import snapshots
-from gwas_mpi.progress import Progress
-number, stage, interval = int(sys.argv.pop(1)), sys.argv.pop(1), float(sys.argv.pop(1))
-snapshots.INTERVAL, snapshots.WORTH_KEEPING, calls = interval, 0, []
-def update(self, *_):
-    calls.append(self._name)
-    if calls.count(stage) == 2 - (stage in ("Checking variants", "Finding relatives")):
-        os.kill(os.getpid(), number)
-Progress.update = update
-if stage == "Publishing":
-    import pathlib
-    move = pathlib.Path.replace
-    pathlib.Path.replace = lambda a, b: os.kill(os.getpid(), number) if "Y2.assoc" in a.name else move(a, b)
-gwas_mpi.cli.main()
-"""
-
-
-def signalled(number, stage, *arguments, interval=0, ranks=1):
-    launcher = [BIN / "mpiexec", "-n", ranks] if ranks > 1 else []
-    command = [*launcher, sys.executable, "-c", SIGNALLED, int(number), stage, interval, *arguments, "--device=cpu"]
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280)
 
 
 def text(path):

@@ -105,11 +105,11 @@ def slices_for(rows: Array, precision: float) -> int:
     xp = namespace(rows)
     sizes = xp.abs(rows)
     peaks = sizes.max(axis=1, keepdims=True)
-    floors = [peaks / (precision * digit_limit(n)) for n in range(1, MAX_SLICES)]
-    masks = (sizes > 0 if floor is None else sizes >= floor for floor in (None, *floors))
-    n_used, *n_resolved = on_host(xp.stack([xp.count_nonzero(mask, axis=1) for mask in masks]))
+    counts = [xp.count_nonzero(sizes, axis=1)]
+    counts += [xp.count_nonzero(sizes >= peaks / (precision * digit_limit(n)), axis=1) for n in range(1, MAX_SLICES)]
+    n_used, *n_resolved = on_host(xp.stack(counts))
     n_needed = n_used - 3 * (n_used - 1) // 4
-    return next((n for n, count in enumerate(n_resolved, 1) if (count >= n_needed).all()), MAX_SLICES)
+    return next((n for n, count in enumerate(n_resolved, 1) if ((count >= n_needed) | (n_used == 0)).all()), MAX_SLICES)
 
 
 class Backend(Device, DosageKernels, DescentKernels, NetworkKernels, ABC):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gwas_mpi.backend import descent, networks
-from gwas_mpi.backend.base import AdamState, Backend, SweepModels, SweepVariants
+from gwas_mpi.backend.base import AdamState, Backend, Residuals, SweepBlock, SweepModels, SweepVariants
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.dosages import Plane, to_words
 from gwas_mpi.backend.layout import BLOCK, CHUNK, LEVEL, UNIT, imputed_tables, pack
@@ -29,7 +29,7 @@ def _exercise(backend: Backend) -> dict[str, np.ndarray]:
     for width in _WIDTHS:
         rows = put(floats(width, _N_SAMPLES))
         results[f"X'R at {width} columns"] = backend.dot(codes, tables, backend.to_digits(rows, 1), centre)
-        backend.add_product(codes, tables, centre, put(floats(width, _N_VARIANTS)), 2, rows)
+        backend.add_product(codes, tables, centre, put(floats(width, _N_VARIANTS)), 2 if width < 10 else 3, rows)
         results[f"XB at {width} columns"] = rows
     levels = put(rng.integers(-1, 2 * LEVEL + 1, size=(_N_VARIANTS, CHUNK), dtype=np.int16))
     for width, plane in ((9, Plane.LEVEL), *((3, plane) for plane in Plane)):
@@ -37,14 +37,14 @@ def _exercise(backend: Backend) -> dict[str, np.ndarray]:
         results[f"dosage product {plane.name} at {width} columns"] = backend.dot_words(levels, (plane,), words)
     results["Gram matrix"] = backend.gram(codes[:8], tables[:8], put(rng.integers(2, size=_N_SAMPLES, dtype=np.uint8)))
 
-    residuals = backend.to_digits(put(floats(2, _N_SAMPLES)), 2)
+    residuals = Residuals(put(floats(2, _N_SAMPLES)), put(floats(2, _N_SAMPLES) ** 2), put([1, 0], np.int32), 2)
     variants = SweepVariants(put(mean), put(-mean), put(16 * mean[None]), put(floats(1, 1, _N_VARIANTS)))
     index, prior = np.array([[0, 0, -1], [1, 0, -1]], np.int32), np.array([[3, 0.01, -0.5, 0.6, 1]] * 2, np.float32)
     models = SweepModels(put(0.01 * floats(2, _N_VARIANTS)), put(floats(2, 1)), put(index), put(prior))
     correlation = put(0.5 ** np.abs(np.arange(BLOCK)[:, None] - np.arange(BLOCK)), np.float32)
-    backend.sweep(
-        backend.dot_digits(codes, tables, residuals.digits), residuals, correlation, variants, models, 0, 0, 2
-    )
+    halves = (slice(0, _N_VARIANTS // 2), slice(_N_VARIANTS // 2, None))
+    blocks = [SweepBlock(codes[half], tables[half], correlation, half.start, 0) for half in halves]
+    backend.sweep_blocks(blocks, residuals, variants, models, 2)
     results["sweep"] = models.effects
 
     values, masks = put(floats(2, _N_SAMPLES) > 0, np.float32), put(np.ones((1, _N_SAMPLES), np.float32))

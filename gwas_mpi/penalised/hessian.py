@@ -48,7 +48,7 @@ class Hessians:
         Unless `afresh`, a large one keeps the weights of the last while they are near the `curvature`.
         """
         genome, basis, backend, n = self._regression.genome, self._regression.basis, self._backend, len(variants)
-        put, get, inverse = backend.to_device, backend.to_host, _inverse(basis, curvature) * curvature.sum()
+        put, inverse = backend.to_device, _inverse(basis, curvature) * curvature.sum()
         if not n:
             return Profile(np.zeros((len(basis), 0)), inverse, np.zeros(0))
         if afresh or n <= LARGE or self._drift(curvature) > _MOST_DRIFT:
@@ -67,12 +67,12 @@ class Hessians:
         tables, weights = put(tables), pad_samples(levels[None])
         mask = put(weights[0], np.uint8)
         self._gram(variants, codes, tables, mask, out)
-        centre = get(backend.dot_digits(codes, tables, backend.expand(codes[:1], put(_ONES), mask)))[0] / total
-        squares = (get(out.diagonal()) + total * mean * (mean - 2 * centre)) * scale**2 * unit
-
-        first_row = put(np.zeros(len(basis), np.int32))
+        centre = backend.dot_digits(codes, tables, backend.expand(codes[:1], put(_ONES), mask))[0] / total
+        first_row = backend.xp.zeros(len(basis), np.int32)
         digits = backend.quantize(self._regression.basis_on_device, 2, put(weights), first_row)
-        loadings = get(backend.dot(codes, tables, digits, put(centre)))
+        loadings = backend.dot(codes, tables, digits, centre)
+        centre, diagonal, loadings = backend.all_to_host([centre, out.diagonal(), loadings])
+        squares = (diagonal + total * mean * (mean - 2 * centre)) * scale**2 * unit
         loadings[0] = 0
         rounded = np.abs(levels * unit - curvature).max() > 1e-9 * unit
         slopes = (_inverse(basis, levels.astype(float)) if rounded else inverse / total) @ loadings

@@ -121,11 +121,9 @@ class Workspace:
         binary = self.regression.trait.binary
         totals = backend.predict(self._sets, models, effects, basis, coefficients, responses, binary)
         slopes, covariate_slopes = backend.gradients(self._sets, models, basis, *responses[-2:])
-        self._totals[chosen], self._covariate_slopes[chosen] = (
-            backend.to_host(totals),
-            backend.to_host(covariate_slopes)[chosen],
-        )
-        np.copyto(self._slopes, backend.to_host(slopes), where=chosen.repeat(np.diff(self._edges))[:, None])
+        totals, slopes, covariate_slopes = backend.all_to_host([totals, slopes, covariate_slopes])
+        self._totals[chosen], self._covariate_slopes[chosen] = totals, covariate_slopes[chosen]
+        np.copyto(self._slopes, slopes, where=chosen.repeat(np.diff(self._edges))[:, None])
 
     def _descend(self, models: Array, chosen: np.ndarray) -> None:
         backend, state = self._backend, self._backend.to_device(self._state)
