@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -188,12 +189,16 @@ def interrupted(setting):
         raise SystemExit("a streamed or resumed fit differs")
 
 
-def ranks(setting):
-    """Two of them, on one card unless there are more."""
+def two_ranks():
+    """Their launcher. They share one card, unless there are more."""
     if not (mpiexec := shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")):
         raise SystemExit("there is no mpiexec; install the mpich extra")
+    return mpiexec, "-n", 2
+
+
+def ranks(setting):
     inputs = small_study(setting)
-    two = fit(inputs, setting.work / "two", launcher=(mpiexec, "-n", 2))
+    two = fit(inputs, setting.work / "two", launcher=two_ranks())
     if not compare(setting, "two ranks", two, fit(inputs, setting.work / "one")):
         raise SystemExit("two ranks disagree with one")
 
@@ -208,13 +213,16 @@ def mice(setting):
     rows = (line.split() for line in prefix.with_suffix(".fam").read_text().splitlines())
     pheno = setting.work / "traits.tsv"
     pheno.write_text("IID CD8 MCH\n" + "".join(f"{row[1]} {row[5]} {row[10]}\n" for row in rows))
-    options = {"geno": prefix, "pheno": pheno, "no_report": True, "quiet": True}
-    results = [gwas_mpi.run(**options, out=setting.work / device, device=device) for device in ("cpu", "cuda")]
-    for trait in ("CD8", "MCH"):
-        z = np.array([(table := read_table(r.tables[trait]))["beta"] / table["standard_error"] for r in results])
+    command = [*GWAS_MPI, "run", "--geno", prefix, "--pheno", pheno, "--no-report", "--quiet"]
+    call(*command, "--device=cpu", "--out", setting.work / "cpu")
+    call(*command, "--device=cuda", "--out", setting.work / "card")
+    call(*two_ranks(), *command, "--device=cuda", "--memory=1M", "--out", setting.work / "two ranks, streaming")
+    for name, trait in product(("card", "two ranks, streaming"), ("CD8", "MCH")):
+        tables = (read_table(setting.work / folder / f"{trait}.assoc.tsv.gz") for folder in ("cpu", name))
+        z = np.array([table["beta"] / table["standard_error"] for table in tables])
         z = z[:, np.isfinite(z).all(axis=0)]
         correlation, (cpu, card) = np.corrcoef(z)[0, 1], (z**2).mean(axis=1)
-        setting.record(trait=trait, variants=z.shape[1], correlation=correlation, mean_chi2=[cpu, card])
+        setting.record(check=name, trait=trait, variants=z.shape[1], correlation=correlation, mean_chi2=[cpu, card])
         if not (correlation > 0.999 and abs(card / cpu - 1) < 0.01):
             raise SystemExit(f"{trait} disagrees with the CPU")
 

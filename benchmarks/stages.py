@@ -75,9 +75,9 @@ def measured_run(job, out):
         current[0] = name
         return stage(progress, name)
 
-    def counted_read(files, variants, subset):
+    def counted_read(files, variants, subset, *more):
         work[current[0]]["read"] += len(variants) * subset.row_bytes
-        return read(files, variants, subset)
+        return read(files, variants, subset, *more)
 
     with ExitStack() as stack:
         for name in (*WORK, *OTHER_KERNELS):

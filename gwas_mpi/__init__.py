@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gwas_mpi.api.resampling import bootstrap, monte_carlo, stability
     from gwas_mpi.api.scheduling import slurm
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Cohort",
     "GwasError",
