@@ -55,7 +55,7 @@ def read_table(path):
     with (gzip.open if str(path).endswith(".gz") else open)(path, "rt") as file:
         header, *rows = (line.rstrip("\n").split("\t") for line in file)
     table = {}
-    for name, cells in zip(header, zip(*rows, strict=True), strict=True):
+    for name, cells in zip(header, zip(*rows, strict=True) if rows else [()] * len(header), strict=True):
         try:
             table[name] = np.array([np.nan if cell == "NA" else float(cell) for cell in cells])
         except ValueError:
