@@ -55,7 +55,7 @@ def machine(setting):
     import numba
 
     from gwas_mpi.backend.cuda.card import gpu_names
-    from gwas_mpi.io.memory import free_memory
+    from gwas_mpi.runtime.memory import free_memory
 
     setting.record(
         commit=said_by("git", "describe", "--always", "--dirty"),

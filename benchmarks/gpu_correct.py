@@ -15,7 +15,7 @@ import gwas_mpi
 from gwas_mpi.backend import open_backend
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.errors import StoppedError
-from gwas_mpi.io import snapshots
+from gwas_mpi.runtime import snapshots
 
 IS_TIMED = False
 ROOT = Path(__file__).parents[1]

@@ -120,7 +120,7 @@ def counted(inputs):
         sweep(self, panel)
         seen.update({"sweeps": 1, "model passes": len(panel.members), "sweep seconds": time.perf_counter() - start})
 
-    for name in ("sum", "gather", "broadcast", "pass_on", "pass_on_array"):
+    for name in ("allreduce", "allgather", "broadcast", "ring_shift", "ring_shift_array"):
         wrap(name, getattr(ranks, name))
     Sweeper.sweep = counting_sweep
     gwas_mpi.fit(**inputs, threads=1, device="cpu", quiet=True, overwrite=True)

@@ -21,7 +21,7 @@ from tools import simulate, stage_seconds
 import gwas_mpi
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.layout import imputed_tables
-from gwas_mpi.io.genotypes import GenotypeFiles
+from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.progress import Progress
 
 WORK = {

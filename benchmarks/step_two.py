@@ -18,9 +18,9 @@ import numpy as np
 from peers import installed_peers
 from tools import Outcome, gwas_mpi_command, read_table, simulate
 
-from gwas_mpi.io import bgen_index
-from gwas_mpi.io.genotypes import GenotypeFiles
-from gwas_mpi.io.subset import SampleSubset
+from gwas_mpi.io.genotypes import bgen_index
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.genotypes.subset import SampleSubset
 
 
 def plink2(*arguments):

@@ -8,17 +8,17 @@ from gwas_mpi.options import COMMANDS
 from gwas_mpi.options.common import Splitting
 
 if TYPE_CHECKING:
-    from gwas_mpi.api.demonstrating import demo
-    from gwas_mpi.api.doctoring import doctor
-    from gwas_mpi.api.finemapping import finemap
-    from gwas_mpi.api.gwas import convert, fit, run, score, simulate, test
-    from gwas_mpi.api.in_memory import Cohort
-    from gwas_mpi.api.merging import merge
-    from gwas_mpi.api.penalised import lasso
-    from gwas_mpi.api.permuting import permute
-    from gwas_mpi.api.reporting import report
-    from gwas_mpi.api.resampling import bootstrap, monte_carlo, stability
-    from gwas_mpi.api.scheduling import slurm
+    from gwas_mpi.commands.demo import demo
+    from gwas_mpi.commands.doctor import doctor
+    from gwas_mpi.commands.finemap import finemap
+    from gwas_mpi.commands.lasso import lasso
+    from gwas_mpi.commands.merge import merge
+    from gwas_mpi.commands.permute import permute
+    from gwas_mpi.commands.report import report
+    from gwas_mpi.commands.resampling import bootstrap, monte_carlo, stability
+    from gwas_mpi.commands.run import convert, fit, run, score, simulate, test
+    from gwas_mpi.commands.slurm import slurm
+    from gwas_mpi.study.in_memory import Cohort
 
 __version__ = "0.4.0"
 __all__ = [
@@ -42,14 +42,16 @@ __all__ = [
     "stability",
     "test",
 ]
-_MODULES = {name: command.module for name, command in COMMANDS.items()} | {"monte_carlo": "gwas_mpi.api.resampling"}
+_MODULES = {name: command.module for name, command in COMMANDS.items()} | {
+    "monte_carlo": "gwas_mpi.commands.resampling"
+}
 
 
 def __getattr__(name: str) -> Any:
     # The API loads Numba and Arrow, which `--help` should not wait for.
     if name != "Cohort" and name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from gwas_mpi.api import in_memory
+    from gwas_mpi.study import in_memory
 
     if name == "Cohort":
         return in_memory.Cohort

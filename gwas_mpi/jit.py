@@ -29,10 +29,8 @@ def _source_hash(path: Path) -> str:
 def _backend_hash() -> list[str]:
     """The backend's code and constants end up in other modules' kernels."""
     folder = Path(__file__).with_name("backend")
-    return [
-        _source_hash(path)
-        for path in sorted([folder.with_name("streams.py"), *folder.glob("*.py"), *folder.glob("cpu/*.py")])
-    ]
+    leaves = [folder.with_name("streams.py"), folder.with_name("limits.py")]
+    return [_source_hash(path) for path in sorted([*leaves, *folder.glob("*.py"), *folder.glob("cpu/*.py")])]
 
 
 @functools.cache

@@ -3,16 +3,16 @@
 import numpy as np
 from support import operator_for
 
-from gwas_mpi.io.ledger import Ledger
-from gwas_mpi.io.snapshots import StoredCheckpoints
+from gwas_mpi.core.designs import make_designs
 from gwas_mpi.mixed.cavi import CoordinateAscent
-from gwas_mpi.mixed.designs import make_designs
-from gwas_mpi.mixed.ld import block_correlations
 from gwas_mpi.mixed.models import Models, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
 from gwas_mpi.parallel import Ranks, Task
 from gwas_mpi.progress import Progress
+from gwas_mpi.runtime.checkpoint_log import CheckpointLog
+from gwas_mpi.runtime.snapshots import StoredCheckpoints
 from gwas_mpi.streams import hashed
+from gwas_mpi.structure.ld import block_correlations
 
 
 def fit(folder):
@@ -24,7 +24,7 @@ def fit(folder):
     designs = make_designs(genotypes, np.ones((1, n)), weights.astype(float))
     everyone = make_designs(genotypes, np.ones((1, n)), np.ones((1, n)))
     optimiser = CoordinateAscent(genotypes, block_correlations(genotypes, everyone, Progress()), Progress())
-    optimiser.checkpoints = StoredCheckpoints(Ledger(folder, Ranks(), Task()), Ranks())
+    optimiser.checkpoints = StoredCheckpoints(CheckpointLog(folder, Ranks(), Task()), Ranks())
     outcomes = Outcomes(True, values, 0 * values, weights, np.ones(1))
     models = Models.cold(optimiser, outcomes, first, first, [Prior(0.2, -0.5, 0.5), Prior(1.0, -0.5, 0.3)])
     optimiser.fit(models, designs, 1e-4)

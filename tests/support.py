@@ -101,7 +101,7 @@ def cli(*arguments, ranks=1, environment=None):
 
 SIGNALLED = """
 import os, sys, gwas_mpi.cli
-from gwas_mpi.io import snapshots
+from gwas_mpi.runtime import snapshots
 from gwas_mpi.progress import Progress
 number, stage, interval = int(sys.argv.pop(1)), sys.argv.pop(1), float(sys.argv.pop(1))
 snapshots.INTERVAL, snapshots.WORTH_KEEPING, calls = interval, 0, []

@@ -8,15 +8,15 @@ from scipy.stats import chi2
 from scipy.stats import t as student
 from support import codes_of, correlation, read_bed
 
-from gwas_mpi.assoc.base import Associations, NullModel
+from gwas_mpi.assoc.base import Associations, LocoOffset
 from gwas_mpi.assoc.linear import LinearTest
 from gwas_mpi.assoc.logistic import LogisticTest
 from gwas_mpi.assoc.weighted import WeightedTest
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.layout import pack
-from gwas_mpi.distributions import student_tails
-from gwas_mpi.kinship import Kinship
-from gwas_mpi.traits import Trait
+from gwas_mpi.core.distributions import student_tails
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.traits import Trait
 
 
 @pytest.mark.parametrize("sparse_share", [0, 1])
@@ -36,7 +36,7 @@ def test_each_trait_is_tested_on_its_own_samples(backend, sparse_share):
     traits, prediction = [Trait(str(t), row, False) for t, row in enumerate(values)], 0.3 * rng.standard_normal(n)
     test = LinearTest(backend, traits)
     test.set_covariates(covariates)
-    test.set_nulls([NullModel(prediction, variance_ratio=1.21, response=0.8) for trait in traits])
+    test.set_nulls([LocoOffset(prediction, variance_ratio=1.21, response=0.8) for trait in traits])
     for trait, found in zip(traits, test.run(pack(codes_of(dosages))), strict=True):
         with pytest.warns(RuntimeWarning, match="empty slice"):
             beta, z = reference.score_test(dosages, trait.values - prediction, covariates)
@@ -73,7 +73,7 @@ def test_weighted_least_squares_with_the_sandwich_variance(backend):
     traits, nobody = [Trait("y", row, False) for row in values], Kinship(np.ones(n), np.zeros((0, 2), int), np.zeros(0))
     test = WeightedTest(backend, traits, weights, nobody)
     test.set_covariates(covariates)
-    test.set_nulls([NullModel(np.zeros(n), 1.0, 1.0)] * 2)
+    test.set_nulls([LocoOffset(np.zeros(n), 1.0, 1.0)] * 2)
     for trait, found in zip(traits, test.run(pack(codes_of(dosages))), strict=True):
         kept = trait.observed
         y, w, null = trait.values[kept], weights[kept], np.vstack([np.ones(n), covariates])[:, kept]
@@ -88,7 +88,7 @@ def test_weighted_least_squares_with_the_sandwich_variance(backend):
 def logistic_results(backend, dosages, cases, covariates, offset, correction="firth"):
     test = LogisticTest(backend, [Trait("y", cases.astype(float), True)], correction)
     test.set_covariates(covariates)
-    test.set_nulls([NullModel(offset, 1.0, 1.0)])
+    test.set_nulls([LocoOffset(offset, 1.0, 1.0)])
     return test.run(pack(codes_of(dosages)))[0]
 
 

@@ -94,7 +94,7 @@ def test_any_integer_goes_to_a_kernel_as_int32_or_is_refused(machine):
 def test_other_threads_stay_on_the_ranks_own_card(machine, study, on_cpu, tmp_path, monkeypatch):
     monkeypatch.setattr("gwas_mpi.parallel.Ranks.local_rank", 1)
     with machine(devices=2) as cupy:
-        monkeypatch.setattr("gwas_mpi.io.genotypes.GenotypeFiles.batches", batches_of_eight)
+        monkeypatch.setattr("gwas_mpi.io.genotypes.files.GenotypeFiles.batches", batches_of_eight)
         for command in (gwas_mpi.score, gwas_mpi.test):
             command(model=on_cpu.model, geno=study["geno"], out=tmp_path, device="cuda", quiet=True)
         assert [device.has_context for device in cupy.devices] == [False, True]
@@ -150,10 +150,10 @@ def test_a_missing_library_is_one_line_and_auto_takes_the_cpu(machine, caplog, m
 FREE_MEMORY = """
 import sys
 from gwas_mpi.options import parse
-from gwas_mpi.session import open_session
+from gwas_mpi.runtime.session import open_session
 *_, common = parse("convert", {"geno": "-", "out": sys.argv[1], "device": "cuda", "quiet": True})
 with open_session("convert", common) as session:
-    found = session.ranks.gather((session.backend.card[5:7], round(session.free_memory() / 2**30)))
+    found = session.ranks.allgather((session.backend.card[5:7], round(session.free_memory() / 2**30)))
     session.ranks.on_first(lambda: print(found))
 """
 

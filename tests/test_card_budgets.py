@@ -8,20 +8,20 @@ import pytest
 from support import batches_of_eight, operator_for, simulate, write_table, z_scores
 
 import gwas_mpi
-from gwas_mpi.api import scanning
 from gwas_mpi.backend.base import SLAB
 from gwas_mpi.backend.cuda import CudaBackend
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.commands import association_pass
+from gwas_mpi.core.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.core.designs import designs_for, make_designs
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed.cavi import CoordinateAscent
-from gwas_mpi.mixed.designs import designs_for, make_designs
-from gwas_mpi.mixed.ld import block_correlations
 from gwas_mpi.mixed.memory import FitMemory
 from gwas_mpi.mixed.models import Models, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
-from gwas_mpi.mixed.passes import Keeper, Sweeper
+from gwas_mpi.mixed.passes import Coordinator, Sweeper
 from gwas_mpi.progress import Progress
-from gwas_mpi.traits import Trait
+from gwas_mpi.structure.ld import block_correlations
 
 pytestmark = pytest.mark.stand_in
 CUDA = {"device": "cuda", "quiet": True}
@@ -61,14 +61,14 @@ def passes(n_blocks, n_models):
     optimiser = CoordinateAscent(genotypes, block_correlations(genotypes, designs, Progress()), Progress())
     outcomes, first = Outcomes.of(genotypes.backend, [trait], designs.covariates, False), np.zeros(n_models, int)
     models = Models.cold(optimiser, outcomes, first, first, [Prior(0.1, -0.5, 0.5)] * n_models)
-    return Sweeper(genotypes, optimiser.correlations, models, designs), Keeper(genotypes, models, designs, 0)
+    return Sweeper(genotypes, optimiser.correlations, models, designs), Coordinator(genotypes, models, designs, 0)
 
 
 def test_a_block_of_a_sweep_takes_four_launches_and_nothing_else(cupy):
     found = []
     for n_blocks in (2, 5):
-        sweeper, keeper = passes(n_blocks, 2)
-        panel = keeper.start_pass(np.arange(2))
+        sweeper, coordinator = passes(n_blocks, 2)
+        panel = coordinator.start_pass(np.arange(2))
         with counting(cupy) as counts:
             sweeper.sweep(panel)
         found.append(counts)
@@ -78,12 +78,12 @@ def test_a_block_of_a_sweep_takes_four_launches_and_nothing_else(cupy):
 
 def test_a_panel_waits_once_however_many_models_it_has(cupy, monkeypatch):
     monkeypatch.setattr(CudaBackend, "cells_at_a_time", 1)
-    sweeper, keeper = passes(1, 20)
+    sweeper, coordinator = passes(1, 20)
     for _ in range(5):  # swings are looked for from the fourth pass on
         with counting(cupy) as counts:
-            panel = keeper.start_pass(np.arange(20))
+            panel = coordinator.start_pass(np.arange(20))
             sweeper.sweep(panel)
-            assert len(keeper.finish_pass(panel)) == 20
+            assert len(coordinator.finish_pass(panel)) == 20
         assert counts["syncs"] == 1
 
 
@@ -132,10 +132,10 @@ def test_a_fit_downloads_little_more_than_its_results_and_stays_in_its_reserve(c
     design = {"samples": n_samples, "variants": n_variants, "chromosomes": n_segments, "polygenicity": 0.2, "h2": 0.7}
     study = simulate(tmp_path / "study", **design, n_traits=3, siblings=0, prevalence=prevalence, n_covariates=2)
     monkeypatch.setattr("gwas_mpi.mixed.search._ROUNDS", 1)
-    monkeypatch.setattr("gwas_mpi.mixed.background.DENSE", np.inf)
-    monkeypatch.setattr("gwas_mpi.io.genotypes.GenotypeFiles.batches", batches_of_eight)
+    monkeypatch.setattr("gwas_mpi.mixed.population.DENSE", np.inf)
+    monkeypatch.setattr("gwas_mpi.io.genotypes.files.GenotypeFiles.batches", batches_of_eight)
     # Without the allowances that do not grow with the cohort, the reserve is as tight as a biobank's.
-    monkeypatch.setattr("gwas_mpi.mixed.candidates._PER_SAMPLE", 1)
+    monkeypatch.setattr("gwas_mpi.structure.candidates._PER_SAMPLE", 1)
     monkeypatch.setattr("gwas_mpi.mixed.memory._SMALL_ARRAYS", 0)
     monkeypatch.setattr(CudaBackend, "cells_at_a_time", 8 * n_samples)
     stages, rows, peaks = counts_by_stage(cupy, monkeypatch), [], []
@@ -162,9 +162,9 @@ def test_step_two_uploads_each_genotype_once_and_waits_once_a_batch(cupy, tmp_pa
     values = np.random.default_rng(0).standard_normal((50, 250))
     values = {f"T{t}": (row > 0).astype(int) if binary else row for t, row in enumerate(values)}
     inputs = {"no_model": True, "geno": study.geno, "pheno": write_table(tmp_path / "p", values), "covar": study.covar}
-    monkeypatch.setattr("gwas_mpi.api.testing._BATCH_BYTES", 14 * 250 * 100)  # about as in a biobank
+    monkeypatch.setattr("gwas_mpi.commands.test._BATCH_BYTES", 14 * 250 * 100)  # about as in a biobank
     monkeypatch.setattr("gwas_mpi.parallel.Ranks.n_cores", lambda _: 1)
-    test_unit, batches = scanning.Scan._test_unit, []
+    test_unit, batches = association_pass.AssociationPass._test_chunk, []
 
     def counted(*arguments):
         with counting(cupy) as counts:
@@ -173,12 +173,12 @@ def test_step_two_uploads_each_genotype_once_and_waits_once_a_batch(cupy, tmp_pa
         return tested
 
     expected = gwas_mpi.test(**inputs, out=tmp_path / "cpu", device="cpu", quiet=True)
-    monkeypatch.setattr(scanning.Scan, "_test_unit", counted)
+    monkeypatch.setattr(association_pass.AssociationPass, "_test_chunk", counted)
     assert not gwas_mpi.test(**inputs, out=tmp_path / "gpu", task="1/2", **CUDA).tables
     gwas_mpi.test(**inputs, out=tmp_path / "gpu", task="2/2", **CUDA)
     assert batches == [(1, 4)] * 3
     # A machine with no GPU, which would read the files several times, finds every record that it looks for.
-    monkeypatch.setattr(scanning.Scan, "_test_unit", None)
+    monkeypatch.setattr(association_pass.AssociationPass, "_test_chunk", None)
     merged = gwas_mpi.merge(out=tmp_path / "gpu", device="cpu", quiet=True)
     for trait in values:
         np.testing.assert_allclose(z_scores(merged.tables[trait]), z_scores(expected.tables[trait]), atol=1e-4)

@@ -3,7 +3,7 @@ import reference
 from support import codes_of, read_bed
 
 from gwas_mpi.backend.layout import pack
-from gwas_mpi.clumping import clump
+from gwas_mpi.structure.clumping import clump
 
 
 def test_clumps_follow_priority_window_and_chromosome(small, backend):

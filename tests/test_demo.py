@@ -4,12 +4,12 @@ import pytest
 from support import read_table
 
 import gwas_mpi
-from gwas_mpi.api import demonstrating
+from gwas_mpi.commands import demo
 
 
 def test_the_demo_runs_everything_and_tells_the_truth(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(demonstrating, "_COHORT", {"samples": 1000, "variants": 2000, "chromosomes": 4})
+    monkeypatch.setattr(demo, "_COHORT", {"samples": 1000, "variants": 2000, "chromosomes": 4})
     gwas_mpi.simulate(out="other", samples=100, variants=100, device="cpu", quiet=True)
     gwas_mpi.convert(geno="other/cohort", out="demo/results", device="cpu", quiet=True)
     (tmp_path / "demo/results/summary.tsv").write_text("someone else's")

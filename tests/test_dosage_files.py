@@ -14,8 +14,8 @@ from support import DOSAGE_OF_CODE, unpack
 
 from gwas_mpi import GwasError
 from gwas_mpi.backend.layout import LEVEL
-from gwas_mpi.io.genotypes import GenotypeFiles
-from gwas_mpi.io.subset import SampleSubset
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.options.common import Genotypes
 
 STEP = 0.51 / LEVEL

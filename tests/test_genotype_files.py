@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from support import DOSAGE_OF_CODE, unpack, write_bed
 
 from gwas_mpi import GwasError
-from gwas_mpi.io.genotypes import GenotypeFiles
-from gwas_mpi.io.subset import SampleSubset
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.genotypes.subset import SampleSubset
 
 
 def dosages_in(*names):

@@ -76,7 +76,7 @@ def test_every_result_converts(small, small_run):
 def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
     script = (
         "import logging, sys, numpy as np; logging.basicConfig(level=logging.INFO)\n"
-        "from gwas_mpi.distributions import normal_tails\n"
+        "from gwas_mpi.core.distributions import normal_tails\n"
         "for kind in sys.argv[1]: print(round(normal_tails(np.array([0, 3], kind))[1], 3))"
     )
 

@@ -12,8 +12,9 @@ from gwas_mpi.backend.cuda import CudaBackend
 from gwas_mpi.backend.layout import pack
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.backend.rows import Rows
-from gwas_mpi.io.genotypes import GenotypeFiles
-from gwas_mpi.io.groups import read_groups
+from gwas_mpi.core.traits import Trait
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.tables.groups import read_groups
 from gwas_mpi.montecarlo import validation
 from gwas_mpi.parallel import Ranks
 from gwas_mpi.penalised import hessian, newton, tracer
@@ -21,7 +22,6 @@ from gwas_mpi.penalised.genome import Genome, GroupedPlan
 from gwas_mpi.penalised.penalty import Penalty
 from gwas_mpi.penalised.problem import Fit, Regression
 from gwas_mpi.penalised.solver import solve
-from gwas_mpi.traits import Trait
 
 
 class Study:

@@ -12,26 +12,26 @@ from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.cpu.pairs import KEYS, close_in_buckets
 from gwas_mpi.backend.layout import pack, padded
 from gwas_mpi.checkpoints import Checkpoints
-from gwas_mpi.covariates import orthonormal_basis, with_intercept
-from gwas_mpi.kinship import Kinship
+from gwas_mpi.core.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.core.designs import make_designs
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed import loco
-from gwas_mpi.mixed.background import DENSE, study_background
 from gwas_mpi.mixed.cavi import CoordinateAscent
-from gwas_mpi.mixed.designs import make_designs
 from gwas_mpi.mixed.ess import effective_share, unrelated_samples
 from gwas_mpi.mixed.heritability import estimate_heritability, genotype_moments
-from gwas_mpi.mixed.ld import block_correlations
 from gwas_mpi.mixed.models import Models, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
-from gwas_mpi.mixed.relatives import find_relatives
-from gwas_mpi.mixed.sample_bits import n_words, write_sample_bits
+from gwas_mpi.mixed.population import DENSE, find_structure
 from gwas_mpi.mixed.selection import group_traits, in_hla, select_variants
-from gwas_mpi.mixed.structure import distinct_components
 from gwas_mpi.mixed.svi import StochasticAscent
 from gwas_mpi.mixed.trainer import Trainer
 from gwas_mpi.options.gwas import Fitting
 from gwas_mpi.progress import Progress
-from gwas_mpi.traits import Trait
+from gwas_mpi.structure.components import distinct_components
+from gwas_mpi.structure.ld import block_correlations
+from gwas_mpi.structure.relatives import find_relatives
+from gwas_mpi.structure.sample_bits import n_words, write_sample_bits
 
 
 class Cohort:
@@ -193,14 +193,14 @@ def test_relatives_are_worth_less_and_can_be_thinned_out():
 
 def test_loco_fits_match_exact_solves(cohort, problem, monkeypatch):
     monkeypatch.setattr(loco, "PROBES", 12)
-    background = study_background(
+    structure = find_structure(
         cohort.genotypes, problem[2], np.zeros(len(cohort.x), bool), None, 0, Progress(), Checkpoints()
     )
-    assert not background.loco_components.size
+    assert not structure.loco_components.size
     prior = Prior(1.0, -1.0, 0.5)
     kept, x, y, slabs = explicit(cohort, problem, prior, 1)
     whole = fitted(cohort, problem, prior, 1)
-    (fit,) = loco.fit_loco(problem[0], problem[1], whole, background, seed=0)
+    (fit,) = loco.fit_loco(problem[0], problem[1], whole, structure, seed=0)
     responses = []
     for segment, prediction in enumerate(fit.predictions[:-1]):
         own = cohort.segment == segment
@@ -271,8 +271,8 @@ def test_a_round_finds_every_close_pair_within_a_bucket(n_samples, n_hashes, n_b
 def test_rounds_of_rare_alleles_find_the_relatives_that_all_pairs_do(tmp_path, monkeypatch):
     cohort = Cohort(tmp_path, samples=1200, variants=16_000, populations=1, siblings=0.3, half_siblings=0.3)
     expected = find_relatives(cohort.genotypes, cohort.everyone(), 0, Progress())
-    monkeypatch.setattr("gwas_mpi.mixed.relatives._LEAST_FOR_ROUNDS", 0)
-    monkeypatch.setattr("gwas_mpi.mixed.relatives._WORTHWHILE", np.inf)
+    monkeypatch.setattr("gwas_mpi.structure.relatives._LEAST_FOR_ROUNDS", 0)
+    monkeypatch.setattr("gwas_mpi.structure.relatives._WORTHWHILE", np.inf)
     monkeypatch.setattr(CpuBackend, "close_pairs", None)
     found = find_relatives(cohort.genotypes, cohort.everyone(), 0, Progress())
     kept = np.isin(expected.pairs @ [1200, 1], found.pairs @ [1200, 1])

@@ -9,13 +9,13 @@ from support import cli, read_bed, read_table, simulate, value_columns, write_ta
 
 import gwas_mpi
 from gwas_mpi import GwasError
-from gwas_mpi.kinship import Kinship
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.montecarlo import Fit, Scan
 from gwas_mpi.montecarlo.exchange import Exchange
-from gwas_mpi.montecarlo.families import Families, find_families
+from gwas_mpi.montecarlo.kin_groups import KinGroups, find_families
 from gwas_mpi.montecarlo.permutation import adjusted_p_values, thresholds
 from gwas_mpi.montecarlo.stability import false_selections, plan_stability
-from gwas_mpi.traits import Trait
 
 PLAIN = {"no_relatives": True, "no_ancestry": True}
 
@@ -142,7 +142,7 @@ def pedigree():
 def test_splits_and_resamples_keep_families_and_cases():
     rng, kinship = np.random.default_rng(0), pedigree()
     cases = (rng.random(1200) < 0.1).astype(float)
-    families = Families(kinship, Trait("y", cases, True))
+    families = KinGroups(kinship, Trait("y", cases, True))
     halves, counts = np.array([families.split(rng, 2) for _ in range(50)]), families.resample(rng)
     for rows in (halves, counts[None]):
         assert (rows[:, kinship.pairs[:, 0]] == rows[:, kinship.pairs[:, 1]]).all()

@@ -22,9 +22,9 @@ from support import (
 
 import gwas_mpi
 from gwas_mpi import GwasError
-from gwas_mpi.io.memory import cgroup_free
-from gwas_mpi.io.relatives import read_kinship
-from gwas_mpi.io.samples import Samples
+from gwas_mpi.io.tables.relatives import read_kinship
+from gwas_mpi.io.tables.samples import Samples
+from gwas_mpi.runtime.memory import cgroup_free
 
 QUIET = {"device": "cpu", "quiet": True}
 

@@ -10,9 +10,9 @@ import stored_fit
 from support import read_table
 
 import gwas_mpi
-from gwas_mpi.io.ledger import Ledger
 from gwas_mpi.mixed.passes import Sweeper
 from gwas_mpi.parallel import Ranks, Task
+from gwas_mpi.runtime.checkpoint_log import CheckpointLog
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,7 +38,7 @@ def test_stored_files_still_give_their_results(tmp_path, version):
 
 
 def test_stored_checkpoints_still_open():
-    ledger = Ledger(ROOT / "tests/stored/checkpoints-v1", Ranks(), Task())
+    ledger = CheckpointLog(ROOT / "tests/stored/checkpoints-v1", Ranks(), Task())
     assert [ledger.get("0 0", part, 2) for part in range(2)] == [b"rows", b""]
     saved = ledger.get_arrays("kinship")
     assert (saved["pairs"].tolist(), saved["values"].tolist()) == ([[0, 1]], [0.5])

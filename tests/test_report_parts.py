@@ -10,25 +10,25 @@ from scipy import stats
 from support import codes_of, read_table
 
 from gwas_mpi.backend.layout import pack
-from gwas_mpi.io import columns, results
-from gwas_mpi.io.tracks import read_track
+from gwas_mpi.core.traits import Trait
+from gwas_mpi.io.results import reading, writing
 from gwas_mpi.reporting import words
+from gwas_mpi.reporting.axes import Axes, padded, ticks
 from gwas_mpi.reporting.chapter import Chapter
-from gwas_mpi.reporting.diagnosis import Setting, of_chapter
+from gwas_mpi.reporting.diagnosis import HowTested, of_chapter
 from gwas_mpi.reporting.drawing import Drawing
-from gwas_mpi.reporting.panel import Panel, padded, ticks
 from gwas_mpi.reporting.regions import genotype_means
 from gwas_mpi.reporting.statistics import Quantiles, effective_gain, null_band
-from gwas_mpi.traits import Trait
+from gwas_mpi.reporting.track_files import read_track
 
 P = "neg_log_10_p_value"
 
 
 def test_a_table_read_in_many_runs_is_whole(small_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(columns, "_BYTES", 3000)
+    monkeypatch.setattr(reading, "_BYTES", 3000)
     text, path = gzip.decompress(small_run.tables["Y1"].read_bytes()), tmp_path / "Y1.assoc.tsv.gz"
-    blocks = (results.compress(text[at : at + 1999]) for at in range(0, len(text), 1999))
-    path.write_bytes(b"".join(blocks) + results.END_OF_FILE)
+    blocks = (writing.compress(text[at : at + 1999]) for at in range(0, len(text), 1999))
+    path.write_bytes(b"".join(blocks) + writing.END_OF_FILE)
     (track, _), table = read_track([path], P, {}, lambda run: run[P].to_numpy() > 3), read_table(path)
     known = ~np.isnan(table[P])
     np.testing.assert_allclose(track.value, table[P][known], rtol=1e-6)
@@ -40,8 +40,8 @@ def test_a_table_read_in_many_runs_is_whole(small_run, tmp_path, monkeypatch):
 @given(st.integers(0, 1000), st.integers(1, 3000))
 def test_a_cloud_covers_every_dot_and_little_else(seed, n):
     x, y = np.random.default_rng(seed).random((2, n)) ** 3
-    panel = Panel(drawing := Drawing("", 60, 50), (5, 5, 55, 45), (0, 1), (0, 1))
-    panel.cloud([(x, y)], "black")
+    axes = Axes(drawing := Drawing("", 60, 50), (5, 5, 55, 45), (0, 1), (0, 1))
+    axes.cloud([(x, y)], "black")
     drawn = {(a, row) for (a, low), (_, high) in drawing.marks[0].lines.astype(int) for row in range(low, high + 1)}
     dots = set(zip(np.rint(5 + 50 * x), np.rint(45 - 40 * y), strict=True))
     assert dots <= drawn
@@ -110,6 +110,6 @@ def test_diagnoses(common, rare, h2, expected):
     chapter = Chapter("Y", {"h2": h2, "h2_standard_error": 0.02, "held_out_r2": h2 / 3})
     chapter.quantiles = Quantiles.of("", np.concatenate(values))
     chapter.classes = {4: Quantiles.of("", values[0]), 0: Quantiles.of("", values[1])}
-    notes = list(of_chapter(chapter, Setting()))
+    notes = list(of_chapter(chapter, HowTested()))
     assert [note.warns for note in notes] == [warns for _, warns in expected]
     assert all(words in note.heading for note, (words, _) in zip(notes, expected, strict=True))

@@ -6,13 +6,13 @@ import pyarrow as pa
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from gwas_mpi.io import results
-from gwas_mpi.io.variants import Variants
+from gwas_mpi.io.results import writing
+from gwas_mpi.io.tables.variants import Variants
 
 
 def writer(n):
     text = pa.array(["x"] * n, pa.large_string())
-    return results.RowWriter(Variants(text, pa.array([99_000_000] * n), text, text, text))
+    return writing.RowWriter(Variants(text, pa.array([99_000_000] * n), text, text, text))
 
 
 @settings(max_examples=200)
@@ -35,7 +35,7 @@ def test_a_row():
 
 def test_blocks_carry_their_sizes_as_bgzf_asks():
     text = np.random.default_rng(0).bytes(200_000)
-    data, at, sizes = results.compress(text) + results.END_OF_FILE, 0, []
+    data, at, sizes = writing.compress(text) + writing.END_OF_FILE, 0, []
     while at < len(data):
         assert data[at + 12 : at + 14] == b"BC"
         sizes.append(struct.unpack_from("<H", data, at + 16)[0] + 1)
@@ -47,6 +47,6 @@ def test_blocks_carry_their_sizes_as_bgzf_asks():
 @given(st.lists(st.text(min_size=1, max_size=300), unique=True))
 @example(["a/b", "a_b", "../x", "<b>", "BMI", "bmi", ".", "-rf"])
 def test_file_names_are_safe_and_distinct(names):
-    stems = results.file_names(names, "").values()
+    stems = writing.file_names(names, "").values()
     assert len({stem.lower() for stem in stems}) == len(names)
     assert all(stem[0] not in ".-" and not set(stem) & set("/\\<>$ \0") and len(stem.encode()) < 200 for stem in stems)

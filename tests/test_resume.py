@@ -15,9 +15,9 @@ from support import read_table, run, signalled, write_table
 import gwas_mpi
 from gwas_mpi import GwasError
 from gwas_mpi.errors import StoppedError
-from gwas_mpi.io import snapshots
-from gwas_mpi.io.ledger import Ledger
 from gwas_mpi.parallel import Ranks, Task, weighted_share
+from gwas_mpi.runtime import snapshots
+from gwas_mpi.runtime.checkpoint_log import CheckpointLog
 
 CPU = {"device": "cpu", "quiet": True}
 
@@ -81,7 +81,7 @@ def test_changed_inputs_do_not_resume(small, small_run, tmp_path, monkeypatch):
     inputs = {"geno": small.geno, "pheno": pheno, "covar": small.covar}
     with monkeypatch.context() as patch:
         patch.setattr(snapshots, "INTERVAL", 0)
-        patch.setattr("gwas_mpi.api.summaries.write_summaries", stop)
+        patch.setattr("gwas_mpi.io.results.summaries.write_summaries", stop)
         with pytest.raises(StoppedError):
             run(tmp_path / "out", **inputs)
     shutil.copy(small.pheno, pheno)
@@ -92,14 +92,14 @@ def test_changed_inputs_do_not_resume(small, small_run, tmp_path, monkeypatch):
 @given(st.lists(st.lists(st.binary(max_size=40), max_size=3), max_size=5), st.floats(0, 1), st.booleans())
 def test_a_ledger_cut_anywhere_keeps_its_whole_records(tmp_path_factory, records, share, zeroed):
     folder, ends = tmp_path_factory.mktemp("ledger"), []
-    ledger = Ledger(folder, Ranks(), Task())
+    ledger = CheckpointLog(folder, Ranks(), Task())
     for i, parts in enumerate(records):
         ledger.put(f"é{i}", parts)
         ends.append(next(folder.iterdir()).stat().st_size)
     cut = int(share * max(ends, default=0))
     for path in folder.iterdir():
         path.write_bytes(path.read_bytes()[:cut] + b"\0\xaa" * 100 * zeroed)
-    ledger = Ledger(folder, Ranks(), Task())
+    ledger = CheckpointLog(folder, Ranks(), Task())
     for i, (parts, end) in enumerate(zip(records, ends, strict=True)):
         assert f"é{i}" in ledger or end > cut
         assert f"é{i}" not in ledger or [ledger.get(f"é{i}", p, len(parts)) for p in range(len(parts))] == parts
@@ -131,7 +131,9 @@ def test_tasks_of_step_two_merge_to_the_whole(small, small_run, tmp_path, monkey
         gwas_mpi.merge(out="a", parts=["a", "b", "other"], **CPU)
 
     monkeypatch.chdir(tmp_path / "b")
-    monkeypatch.setattr("gwas_mpi.api.scanning.Scan._test_unit", None)  # nothing is tested again
+    monkeypatch.setattr(
+        "gwas_mpi.commands.association_pass.AssociationPass._test_chunk", None
+    )  # nothing is tested again
     merged = gwas_mpi.merge(out="../all", parts=["../a", "."], **CPU)
     assert all(text(merged.tables[trait]) == text(path) for trait, path in small_run.tables.items())
     os.utime(geno)

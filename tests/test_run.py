@@ -171,7 +171,7 @@ def test_a_full_disk_leaves_no_partial_table(small, small_run, tmp_path, monkeyp
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("gwas_mpi.io.results.RowWriter.tables", full)
+    monkeypatch.setattr("gwas_mpi.io.results.writing.RowWriter.tables", full)
     with pytest.raises(OSError, match="No space"):
         step_two(tmp_path, small_run.model, small.geno)
     assert [path.name for path in tmp_path.iterdir()] == ["run.log"]

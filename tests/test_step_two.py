@@ -15,15 +15,15 @@ from support import read_bed, read_table, run, value_columns, write_bed, write_t
 
 import gwas_mpi
 from gwas_mpi import GwasError
-from gwas_mpi.assoc.base import NullModel, Reading
+from gwas_mpi.assoc.base import GenotypeCoding, LocoOffset
 from gwas_mpi.assoc.linear import LinearTest
 from gwas_mpi.assoc.logistic import LogisticTest
 from gwas_mpi.assoc.weighted import WeightedTest
-from gwas_mpi.io.associations import read_associations
-from gwas_mpi.io.genotypes import GenotypeFiles
-from gwas_mpi.io.subset import SampleSubset
-from gwas_mpi.kinship import Kinship
-from gwas_mpi.traits import Trait
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.traits import Trait
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.genotypes.subset import SampleSubset
+from gwas_mpi.io.results.associations import read_associations
 
 CPU = {"device": "cpu", "quiet": True}
 
@@ -80,9 +80,9 @@ def test_dosages_of_hard_calls_give_their_results_in_every_test(backend, sparse_
     ):
         found = []
         for read in (files.read, files.read_dosages):
-            test = kind(backend, traits, *more, Reading(dosages=read == files.read_dosages))
+            test = kind(backend, traits, *more, GenotypeCoding(dosages=read == files.read_dosages))
             test.set_covariates(covariates)
-            test.set_nulls([NullModel(np.zeros(n), 1.0, 1.0)] * 2)
+            test.set_nulls([LocoOffset(np.zeros(n), 1.0, 1.0)] * 2)
             found.append(test.run(read(np.arange(12), everyone)))
         for hard, soft in zip(*found, strict=True):
             np.testing.assert_allclose(soft.beta / hard.standard_error, hard.beta / hard.standard_error, atol=2e-3)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gwas_mpi import GwasError
-from gwas_mpi.io.samples import Samples
-from gwas_mpi.io.study import read_study
+from gwas_mpi.io.tables.samples import Samples
 from gwas_mpi.options.common import Tables
+from gwas_mpi.study.tables import read_study
 
 SAMPLES = Samples("cohort.fam", ["007", "1e5", "a_b", "7"], ["0"] * 4)
 CLEAN = "FID\tIID\theight\n0\t007\t1.5\n0\t1e5\tNA\n0\ta_b\t-2\n0\t7\t30\n"

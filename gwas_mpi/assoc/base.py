@@ -8,14 +8,14 @@ import numpy as np
 
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.distributions import normal_tails, student_tails
+from gwas_mpi.core.distributions import normal_tails, student_tails
 
 if TYPE_CHECKING:
     from gwas_mpi.assoc.columns import SampleSets
 
 
 @dataclass(frozen=True)
-class NullModel:
+class LocoOffset:
     """What step 1 found for one trait and the chromosome under test."""
 
     prediction: Array
@@ -24,7 +24,7 @@ class NullModel:
 
 
 @dataclass(frozen=True)
-class Reading:
+class GenotypeCoding:
     """How a test takes genotypes."""
 
     dosages: bool = False
@@ -92,7 +92,7 @@ class AssociationTest(Protocol):
     def set_covariates(self, covariates: Array) -> None:
         """Takes [n_covariates, n_samples], without an intercept."""
 
-    def set_nulls(self, nulls: Sequence[NullModel]) -> None:
+    def set_nulls(self, nulls: Sequence[LocoOffset]) -> None:
         """Takes each trait's null model for the variants that follow."""
 
     def run(self, genotypes: np.ndarray | Dosages) -> Associations:

@@ -11,7 +11,7 @@ from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.cpu.missing import MissingCalls
 from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane
 from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array
-from gwas_mpi.covariates import LEAST_LEFT
+from gwas_mpi.core.covariates import LEAST_LEFT
 
 
 class Batch(ABC):

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from gwas_mpi.assoc.base import Reading
-from gwas_mpi.backend.base import Backend, Digits, slices_for
+from gwas_mpi.assoc.base import GenotypeCoding
+from gwas_mpi.backend.base import Backend, Int8Rows, slices_for
 from gwas_mpi.backend.cpu.missing import by_sample
-from gwas_mpi.backend.dosages import Words, to_words
+from gwas_mpi.backend.dosages import Int16Rows, to_words
 from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, MISSING, Array, pack, pad_samples
 
 _PRECISION = 1e-5
@@ -19,9 +19,9 @@ CODED_VALUES = {"additive": (2, 1), "dominant": (1, 1), "recessive": (1, 0)}
 class SampleSets:
     """The distinct ones among several masks of samples, and how their genotypes are read."""
 
-    def __init__(self, backend: Backend, masks: Sequence[np.ndarray], reading: Reading | None = None) -> None:
+    def __init__(self, backend: Backend, masks: Sequence[np.ndarray], reading: GenotypeCoding | None = None) -> None:
         place: dict[bytes, int] = {}
-        self.reading = reading or Reading()
+        self.reading = reading or GenotypeCoding()
         self.index = np.array([place.setdefault(mask.tobytes(), len(place)) for mask in masks])
         self.masks = np.array([np.frombuffer(key, bool) for key in place])
         haploid = self.reading.haploid
@@ -31,7 +31,7 @@ class SampleSets:
         if self.reading.dosages:
             self.masks_as_words, ones = pad_samples(self.tallied, np.int16), np.ones(len(self.tallied))
             self.columns = Columns(backend, backend.to_device(self.tallied, np.int8), np.arange(len(ones)), 1, True)
-            self.columns.words = Words(backend.to_device(self.masks_as_words), ones, self.columns.total)
+            self.columns.words = Int16Rows(backend.to_device(self.masks_as_words), ones, self.columns.total)
         else:
             self.packed = backend.to_device(pack(self.tallied))
             self.tables = _coded_tables(*CODED_VALUES[self.reading.coding])
@@ -54,8 +54,8 @@ class Columns:
         """`rows` are on the device. By default, there are as many slices as a test statistic needs."""
         self.set_of_row, n_slices = set_of_row, n_slices or slices_for(rows, _PRECISION)
         self.by_sample = by_sample(backend.to_host(rows) if backend.sparse_share else np.zeros((0, 0)))
-        self.digits: Digits
-        self.words: Words
+        self.digits: Int8Rows
+        self.words: Int16Rows
         if dosages:
             self.words = to_words(rows, 1 if n_slices <= 2 else 2)
             self.total = backend.to_host(rows.sum(axis=1, dtype=float))

@@ -9,21 +9,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gwas_mpi.assoc.base import Associations, NullModel, Reading
+from gwas_mpi.assoc.base import Associations, GenotypeCoding, LocoOffset
 from gwas_mpi.assoc.batch import batch_of
 from gwas_mpi.assoc.columns import Bundle, Columns, SampleSets
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.covariates import LEAST_LEFT, orthonormal_basis, project_out, with_intercept
-from gwas_mpi.traits import Trait
+from gwas_mpi.core.covariates import LEAST_LEFT, orthonormal_basis, project_out, with_intercept
+from gwas_mpi.core.traits import Trait
 
 
 class LinearTest:
     """An `AssociationTest`. Traits with the same samples share their covariates' columns."""
 
     def __init__(
-        self, backend: Backend, traits: Sequence[Trait], reading: Reading | None = None, exact: bool = False
+        self, backend: Backend, traits: Sequence[Trait], reading: GenotypeCoding | None = None, exact: bool = False
     ) -> None:
         """If `exact`, the residual variance is the full model's, and the test is the t-test of least squares."""
         self._backend, self._traits, self._exact = backend, [trait.on(backend) for trait in traits], exact
@@ -41,7 +41,7 @@ class LinearTest:
         rows = backend.xp.concatenate([basis[1:].astype(np.float32) for basis in self._bases])
         self._covariates = Columns(backend, rows, set_of_row, 2, self.sets.reading.dosages) if len(rows) else None
 
-    def set_nulls(self, nulls: Sequence[NullModel]) -> None:
+    def set_nulls(self, nulls: Sequence[LocoOffset]) -> None:
         backend, xp, set_of = self._backend, self._backend.xp, self.sets.index
         predictions = (backend.to_device(null.prediction) for null in nulls)
         residuals = xp.stack([trait.less(row) for trait, row in zip(self._traits, predictions, strict=True)])

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gwas_mpi.assoc.base import Associations, NullModel, Reading
+from gwas_mpi.assoc.base import Associations, GenotypeCoding, LocoOffset
 from gwas_mpi.assoc.batch import WeightedAdjustment, batch_of
 from gwas_mpi.assoc.columns import Bundle, Columns, SampleSets
 from gwas_mpi.assoc.tails import Doubtful, NullSamples, correct_tails
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.covariates import orthonormal_basis, with_intercept
-from gwas_mpi.logistic import expit, fit_logistic
-from gwas_mpi.traits import Trait
+from gwas_mpi.core.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.core.logistic import expit, fit_logistic
+from gwas_mpi.core.traits import Trait
 
 COLUMNS = ("n_cases", "n_controls", "test")
 _NOMINAL_Z = 1.959964
@@ -31,7 +31,7 @@ class LogisticTest:
     """An `AssociationTest`. `correction` is "firth" or "spa"."""
 
     def __init__(
-        self, backend: Backend, traits: Sequence[Trait], correction: str, reading: Reading | None = None
+        self, backend: Backend, traits: Sequence[Trait], correction: str, reading: GenotypeCoding | None = None
     ) -> None:
         self._backend, self._traits, self._correction = backend, [trait.on(backend) for trait in traits], correction
         self.sets = SampleSets(
@@ -47,7 +47,7 @@ class LogisticTest:
         self._shared_basis = orthonormal_basis(covariates, self._masks.any(axis=0))
         self._shared = NullSamples.of(backend.to_host(self._shared_basis.astype(np.float32)))
 
-    def set_nulls(self, nulls: Sequence[NullModel]) -> None:
+    def set_nulls(self, nulls: Sequence[LocoOffset]) -> None:
         backend, xp, dosages = self._backend, self._backend.xp, self.sets.reading.dosages
         size, n_samples = max(map(len, self._plain_bases)), self._masks.shape[1]
         probabilities, weights, residuals = backend.empty((3, len(nulls), n_samples), np.float32)

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gwas_mpi.assoc.base import Associations, NullModel, Reading
+from gwas_mpi.assoc.base import Associations, GenotypeCoding, LocoOffset
 from gwas_mpi.assoc.batch import WeightedAdjustment, batch_of
 from gwas_mpi.assoc.columns import Bundle, Columns, SampleSets
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.covariates import orthonormal_basis, project_out, with_intercept
-from gwas_mpi.kinship import Kinship
-from gwas_mpi.traits import Trait
+from gwas_mpi.core.covariates import orthonormal_basis, project_out, with_intercept
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.traits import Trait
 
 
 class WeightedTest:
@@ -32,7 +32,7 @@ class WeightedTest:
         traits: Sequence[Trait],
         weights: np.ndarray,
         kinship: Kinship,
-        reading: Reading | None = None,
+        reading: GenotypeCoding | None = None,
     ) -> None:
         self._backend, self._traits, self._kinship = backend, [t.on(backend) for t in traits], kinship.on(backend)
         self.sets = SampleSets(backend, [trait.observed for trait in traits], reading)
@@ -49,7 +49,7 @@ class WeightedTest:
         rows = (self._bases * self._weights[:, None]).astype(np.float32)
         self._adjust = WeightedAdjustment(backend, rows, self._weights, np.arange(len(rows)), self._dosages)
 
-    def set_nulls(self, nulls: Sequence[NullModel]) -> None:
+    def set_nulls(self, nulls: Sequence[LocoOffset]) -> None:
         backend, xp, set_of = self._backend, self._backend.xp, self.sets.index
         size, n_samples = self._bases.shape[1:]
         scores, crosses = xp.zeros((len(nulls), n_samples)), xp.zeros((len(nulls), size, n_samples), np.float32)

@@ -24,7 +24,7 @@ SLAB = 2048
 """The most variants that `add_digits` takes; they share one scale."""
 
 
-class Digits(NamedTuple):
+class Int8Rows(NamedTuple):
     """Rows over samples in fixed point: row k is scale[k] * sum over s of 256^s digits[k * n_slices + s]."""
 
     digits: Array  # int8 [n_rows * n_slices, n_padded], samples in the backend's own order
@@ -131,7 +131,7 @@ class Backend(Device, DosageKernels, DescentKernels, NetworkKernels, ABC):
         """int32 [n_masks, n_variants, 4]: how many samples of each mask have each code. `masks` is `pack`ed 0/1."""
 
     @abstractmethod
-    def quantize(self, rows: Array, n_slices: int, weights: Array, weight_of_row: Array) -> Digits:
+    def quantize(self, rows: Array, n_slices: int, weights: Array, weight_of_row: Array) -> Int8Rows:
         """rows[k] * weights[weight_of_row[k]] in fixed point. Both are float32 [n, n_padded]; the index is int32."""
 
     @abstractmethod
@@ -157,7 +157,7 @@ class Backend(Device, DosageKernels, DescentKernels, NetworkKernels, ABC):
     def sweep(
         self,
         sums: Array,
-        residuals: Digits,
+        residuals: Int8Rows,
         correlation: Array,
         variants: SweepVariants,
         models: SweepModels,
@@ -238,13 +238,13 @@ class Backend(Device, DosageKernels, DescentKernels, NetworkKernels, ABC):
             update = self.sweep(sums, digits, correlation, variants, models, start, segment, n_sweeps)
             self.add_digits(codes, tables, update, residuals.rows)
 
-    def to_digits(self, rows: Array, n_slices: int) -> Digits:
+    def to_digits(self, rows: Array, n_slices: int) -> Int8Rows:
         """`quantize` with unit weights."""
         xp = self.xp
         return self.quantize(rows, n_slices, xp.ones((1, rows.shape[1]), np.float32), xp.zeros(len(rows), np.int32))
 
     def dot(
-        self, codes: Array, tables: Array, rows: Digits, centre: Array | None = None, first_sample: int = 0
+        self, codes: Array, tables: Array, rows: Int8Rows, centre: Array | None = None, first_sample: int = 0
     ) -> Array:
         """float64 [n_rows, n_variants]: rows @ (X - centre), that is X'R. `centre` has one entry a variant."""
         n_slices = len(rows.digits) // len(rows.scale)

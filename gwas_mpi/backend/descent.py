@@ -13,7 +13,7 @@ import numpy as np
 from gwas_mpi.backend.layout import Array, imputed_tables
 
 if TYPE_CHECKING:
-    from gwas_mpi.backend.base import Backend, Digits
+    from gwas_mpi.backend.base import Backend, Int8Rows
 
 PLACE_BITS = 16
 """A working set has fewer than 2 to this power coordinates, so that a gain and its place compare as one integer."""
@@ -111,7 +111,7 @@ class DescentKernels:
 
     @abstractmethod
     def screen(
-        self, sums: Array, missed: Array, residuals: "Digits", variants: Screened, floors: Array
+        self, sums: Array, missed: Array, residuals: "Int8Rows", variants: Screened, floors: Array
     ) -> tuple[np.ndarray, np.ndarray]:
         """The groups whose entry lambda reaches a residual's float32 floor and is not 0, on the host, in any order:
         row * n_groups + group, and the float32 lambda.

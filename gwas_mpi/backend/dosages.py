@@ -44,7 +44,7 @@ def rows_taken(planes: tuple[Plane, ...], n_rows: int, n_squared: int | None) ->
     return [n_squared or n_rows if plane in (Plane.SQUARE_LOW, Plane.SQUARE_HIGH) else n_rows for plane in planes]
 
 
-class Words(NamedTuple):
+class Int16Rows(NamedTuple):
     """Rows over samples in fixed point: row k is scale[k] * sum over s of WORD^s words[k * n_words + s]."""
 
     words: Array  # int16 [n_rows * n_words, n_padded], from -WORD / 2 to WORD / 2
@@ -52,7 +52,7 @@ class Words(NamedTuple):
     total: np.ndarray  # each row's sum, as rounded
 
 
-def to_words(rows: Array, n_words: int) -> Words:
+def to_words(rows: Array, n_words: int) -> Int16Rows:
     """`rows` [n_rows, n_samples] in one or two words, which are where the rows are."""
     xp, empty = namespace(rows), aligned_empty if is_on_host(rows) else namespace(rows).empty
     scale = xp.maximum(xp.abs(rows).max(axis=1).astype(float), 1e-20) / ((WORD // 2 - 1) * WORD ** (n_words - 1))
@@ -62,7 +62,7 @@ def to_words(rows: Array, n_words: int) -> Words:
     for s in range(n_words):
         higher = (rest + WORD // 2) >> 12
         words[s::n_words, : rows.shape[1]], rest = rest - WORD * higher, higher
-    return Words(words, on_host(scale), on_host(total * scale))
+    return Int16Rows(words, on_host(scale), on_host(total * scale))
 
 
 class DosageKernels(ABC):

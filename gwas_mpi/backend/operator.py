@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gwas_mpi.backend.base import SLAB, Backend, Digits
+from gwas_mpi.backend.base import SLAB, Backend, Int8Rows
 from gwas_mpi.backend.layout import BLOCK, UNIT, Array, alt_mean, imputed_tables, padded
 from gwas_mpi.backend.rows import Rows
 from gwas_mpi.parallel import Ranks
@@ -88,7 +88,7 @@ class GenotypeOperator:
         for place, codes in zip(places, self.rows.each(runs), strict=True):
             yield place, codes, tables[place], centre[place]
 
-    def to_digits(self, rows: Array, n_slices: int) -> Digits:
+    def to_digits(self, rows: Array, n_slices: int) -> Int8Rows:
         return self.backend.to_digits(self.backend.to_padded(rows), n_slices)
 
     def dot(self, rows: Array, n_slices: int = 2, index: np.ndarray | None = None) -> Array:
@@ -155,7 +155,7 @@ class GenotypeOperator:
         backend, ranks = self.backend, self.ranks
         if ranks.size == 1:
             return array
-        return backend.to_device(ranks.sum(backend.for_mpi(array, ranks.takes_device_arrays)))
+        return backend.to_device(ranks.allreduce(backend.for_mpi(array, ranks.takes_device_arrays)))
 
     def gather_rows(self, index: np.ndarray) -> np.ndarray:
         """The packed rows of the ascending global variants `index`, on every rank's host."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gwas_mpi.backend.base import slices_for
-from gwas_mpi.covariates import orthonormal_basis, project_out, with_intercept
-from gwas_mpi.logistic import expit, fit_logistic
-from gwas_mpi.traits import Trait
+from gwas_mpi.core.covariates import orthonormal_basis, project_out, with_intercept
+from gwas_mpi.core.logistic import expit, fit_logistic
+from gwas_mpi.core.traits import Trait
 
 _PRECISION = 1e-3
 
@@ -43,7 +43,7 @@ class Baseline:
         variance_ratio: float = 1.0,
         response: float = 1.0,
     ) -> "Baseline":
-        """`covariates` have no intercept. The last three are those of a `NullModel`."""
+        """`covariates` have no intercept. The last three are those of a `LocoOffset`."""
         observed, weights = trait.observed, trait.observed.astype(float)
         predictor = np.zeros(len(observed)) if prediction is None else prediction * weights
         basis = orthonormal_basis(with_intercept(covariates), weights) * weights

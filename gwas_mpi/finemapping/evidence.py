@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gwas_mpi.covariates import LEAST_LEFT
+from gwas_mpi.core.covariates import LEAST_LEFT
 
 _LEAST = 1e-6
 
 
-class Root(NamedTuple):
+class Cholesky(NamedTuple):
     """U = [[first, corner], [0, second]], for each variant. A zero on the diagonal leaves that feature out."""
 
     first: np.ndarray
@@ -21,7 +21,7 @@ class Root(NamedTuple):
     second: np.ndarray
 
     @staticmethod
-    def of(moments: np.ndarray, loadings: np.ndarray, allowed: np.ndarray) -> "Root":
+    def of(moments: np.ndarray, loadings: np.ndarray, allowed: np.ndarray) -> "Cholesky":
         """From the features' `moments`, less what their `loadings` [2, n_covariates, n_variants] explain.
 
         A feature is left out unless `allowed` [2, n_variants], or if next to nothing of it is left.
@@ -32,26 +32,26 @@ class Root(NamedTuple):
         corner = ad * _inverse(first)
         left = dd - corner**2
         usable &= allowed[1] & (left > np.maximum(LEAST_LEFT * moments[2], _LEAST))
-        return Root(first, corner, np.sqrt(np.where(usable, left, 0)))
+        return Cholesky(first, corner, np.sqrt(np.where(usable, left, 0)))
 
     @staticmethod
-    def of_classes(weights: np.ndarray) -> "Root":
+    def of_classes(weights: np.ndarray) -> "Cholesky":
         """Of three genotypes with positive information `weights` [3, n_variants], given an intercept."""
         low, middle, high = weights
         total = low + middle + high
         first = np.sqrt((low * middle + middle * high + 4 * low * high) / total)
-        return Root(first, middle * (low - high) / total / first, 2 / np.sqrt(1 / low + 4 / middle + 1 / high))
+        return Cholesky(first, middle * (low - high) / total / first, 2 / np.sqrt(1 / low + 4 / middle + 1 / high))
 
-    def scaled(self, factor: float) -> "Root":
-        return Root(self.first * factor, self.corner * factor, self.second * factor)
+    def scaled(self, factor: float) -> "Cholesky":
+        return Cholesky(self.first * factor, self.corner * factor, self.second * factor)
 
-    def inverse(self) -> "Root":
+    def inverse(self) -> "Cholesky":
         first, second = _inverse(self.first), _inverse(self.second)
-        return Root(first, -self.corner * first * second, second)
+        return Cholesky(first, -self.corner * first * second, second)
 
-    def __matmul__(self, other: "Root") -> "Root":
+    def __matmul__(self, other: "Cholesky") -> "Cholesky":
         corner = self.first * other.corner + self.corner * other.second
-        return Root(self.first * other.first, corner, self.second * other.second)
+        return Cholesky(self.first * other.first, corner, self.second * other.second)
 
     def times(self, pair: np.ndarray) -> np.ndarray:
         return np.array([self.first * pair[0] + self.corner * pair[1], self.second * pair[1]])
@@ -66,7 +66,7 @@ def _inverse(values: np.ndarray) -> np.ndarray:
 
 class Evidence(NamedTuple):
     z: np.ndarray  # [2, n_variants]; 0 for a feature that is left out
-    root: Root
+    root: Cholesky
 
 
 def logistic_evidence(scores: np.ndarray, counts: np.ndarray, odds: np.ndarray) -> Evidence:
@@ -91,7 +91,7 @@ def logistic_evidence(scores: np.ndarray, counts: np.ndarray, odds: np.ndarray) 
     weights[far] = np.maximum(2 * gain / np.maximum(peak[far] ** 2, _LEAST**2), _LEAST * weights[far])
     weights, peak = weights.reshape(3, -1), peak.reshape(3, -1)
     pull = weights * (peak - (weights * peak).sum(axis=0) / weights.sum(axis=0))
-    root = Root.of_classes(weights)
+    root = Cholesky.of_classes(weights)
     return Evidence(root.inverse().transposed_times(np.array([pull[1] + 2 * pull[2], pull[1]])), root)
 
 

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from gwas_mpi.covariates import project_out
+from gwas_mpi.core.covariates import project_out
+from gwas_mpi.core.logistic import expit, fit_logistic
 from gwas_mpi.finemapping.baseline import Baseline
-from gwas_mpi.finemapping.evidence import Evidence, Root, logistic_evidence
+from gwas_mpi.finemapping.evidence import Cholesky, Evidence, logistic_evidence
 from gwas_mpi.finemapping.features import Features
-from gwas_mpi.logistic import expit, fit_logistic
 
 MIN_GENOTYPE_COUNT = 3
 """A variant may be dominant only if each genotype has this many samples; else one outlier would pass for dominance."""
@@ -35,7 +35,7 @@ class Likelihood(ABC):
         # The features are centred, so without weights the intercept takes nothing more.
         rows = baseline.basis * baseline.weights if baseline.binary else baseline.basis[1:]
         loadings = features.dot(rows, 2) if len(rows) else np.zeros((2, 0, len(eligible)))
-        self.root = Root.of(moments, loadings, allowed)
+        self.root = Cholesky.of(moments, loadings, allowed)
         self._inverse = self.root.inverse()
 
     @staticmethod
@@ -117,7 +117,7 @@ class _Logistic(Likelihood):
         variances = features.class_sums(features.dot(baseline.weights[None], 2), baseline.weights.sum())[..., 0]
         # Covariates, relatives and uncertain calls leave less information than three plain genotypes would have. The
         # shortfall at the baseline carries scores to those genotypes, and their effects back.
-        plain, adjusted = Root.of_classes(np.maximum(variances, 1e-6)), self.root.scaled(self.noise**-0.5)
+        plain, adjusted = Cholesky.of_classes(np.maximum(variances, 1e-6)), self.root.scaled(self.noise**-0.5)
         self._shortfall, self._to_classes = plain.inverse() @ adjusted, adjusted.inverse() @ plain
 
     def add(self, fit: np.ndarray | float) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from gwas_mpi.distributions import normal_tails
+from gwas_mpi.core.distributions import normal_tails
 from gwas_mpi.finemapping.features import Features
 from gwas_mpi.finemapping.ibss import Ensemble, Fitted
 from gwas_mpi.finemapping.likelihoods import Likelihood

@@ -15,16 +15,16 @@ import numpy as np
 from gwas_mpi.backend.arrays import namespace, on_host
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.covariates import orthonormal_basis, project_out
-from gwas_mpi.kinship import Kinship
-from gwas_mpi.logistic import expit, fit_logistic
-from gwas_mpi.mixed.background import Background
-from gwas_mpi.mixed.designs import designs_for
+from gwas_mpi.core.covariates import orthonormal_basis, project_out
+from gwas_mpi.core.designs import designs_for
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.logistic import expit, fit_logistic
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed.loco import TOLERANCE, spread_over_segments
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
+from gwas_mpi.mixed.population import PopulationStructure
 from gwas_mpi.streams import stream
-from gwas_mpi.traits import Trait
 
 _NULL_TESTS = 10_000
 """Independent ones to aim for, which would put the factor within about 1%."""
@@ -33,52 +33,52 @@ _LEAST_CAUSAL = 100
 """A sparser draw would make the factor hang on a few variants."""
 
 
-def null_residuals(background: Background, trait: Trait, predictions: Array) -> Iterator[tuple[Array, Array]]:
+def null_residuals(structure: PopulationStructure, trait: Trait, predictions: Array) -> Iterator[tuple[Array, Array]]:
     """For each row of `predictions`, the residual that step 2 will test, and the r'r that it will take for granted.
 
     The trait, the predictions and the results are on the device.
     """
     xp, observed = namespace(predictions), trait.observed.astype(float)
-    basis = orthonormal_basis(background.everyone.covariates, observed)
+    basis = orthonormal_basis(structure.everyone.covariates, observed)
     if not trait.binary:
         for segment, residual in enumerate(project_out(trait.less(predictions), basis, observed)):
-            if len(further := background.test_basis(basis, segment, observed)):
+            if len(further := structure.test_basis(basis, segment, observed)):
                 residual = project_out(residual, further, observed)
             residual = residual * observed
             yield residual, residual @ residual
         return
-    wider, cases, n_observed = xp.concatenate([basis, background.loco_components[0]]), trait.filled, observed.sum()
+    wider, cases, n_observed = xp.concatenate([basis, structure.loco_components[0]]), trait.filled, observed.sum()
     for segment, prediction in enumerate(predictions):
-        further = background.test_basis(basis, segment, observed)
+        further = structure.test_basis(basis, segment, observed)
         wider[len(basis) : (size := len(basis) + len(further))] = further
         p = expit(fit_logistic(cases, prediction, wider[:size], trait.observed)) * observed
         yield cases - p, p @ (1 - p) * (1 - size / n_observed)
 
 
-def kinship_ratios(background: Background, kinship: Kinship, trait: Trait, predictions: Array) -> np.ndarray:
+def kinship_ratios(structure: PopulationStructure, kinship: Kinship, trait: Trait, predictions: Array) -> np.ndarray:
     """The variance ratio that close relatives give each row of `predictions`. Not collective.
 
     `kinship`, the trait and the predictions are on the device.
     """
-    residuals, observed = null_residuals(background, trait, predictions), trait.observed.astype(float)
+    residuals, observed = null_residuals(structure, trait, predictions), trait.observed.astype(float)
     ratios = [kinship.variance_ratio(r, observed) * (r @ r) / taken for r, taken in residuals]
     return on_host(namespace(predictions).stack(ratios))
 
 
-def dense_factor(optimiser: Optimiser, background: Background, trait: Trait, prior: Prior, seed: int) -> float:
+def dense_factor(optimiser: Optimiser, structure: PopulationStructure, trait: Trait, prior: Prior, seed: int) -> float:
     """The mean null chi-square of a trait with these samples and prior, after the correction for close relatives."""
     genotypes, backend, xp = optimiser.genotypes, optimiser.genotypes.backend, optimiser.genotypes.backend.xp
-    observed, kinship = backend.to_device(trait.observed, np.float32), background.kinship.on(backend)
+    observed, kinship = backend.to_device(trait.observed, np.float32), structure.kinship.on(backend)
     n_observed = int(trait.observed.sum())
     if trait.binary:  # a quantitative trait with as much signal stands in
-        outcomes = Outcomes.of(backend, [trait], background.everyone.covariates, binary=True)
+        outcomes = Outcomes.of(backend, [trait], structure.everyone.covariates, binary=True)
         signal = outcomes.genetic_variance(prior.h2) * float(outcomes.curvature.sum()) / n_observed
         prior = replace(prior, h2=signal / (1 + signal))
     # Keyed by the trait itself, so that simulation errors average out over traits.
     rng = stream(seed, "null traits", int(np.flatnonzero(trait.values > np.nanmean(trait.values)).sum()))
-    designs, _ = designs_for(genotypes, background.everyone, observed)
+    designs, _ = designs_for(genotypes, structure.everyone, observed)
     basis, norm = designs.basis(0), designs.norm[0]
-    per_segment = max(background.moments.n_independent, 1) / genotypes.plan.n_segments
+    per_segment = max(structure.moments.n_independent, 1) / genotypes.plan.n_segments
     left_out = spread_over_segments(genotypes, int(np.clip(_NULL_TESTS / per_segment, _MIN_REPLICATES, MAX_REPLICATES)))
     count = len(left_out)
     genetic = project_out(_draw_genetic_values(genotypes, prior, left_out, rng), basis, observed)
@@ -93,7 +93,7 @@ def dense_factor(optimiser: Optimiser, background: Background, trait: Trait, pri
     sums = np.zeros((3, count))
     for segment in np.unique(left_out).tolist():
         own, tested = np.flatnonzero(left_out == segment), np.flatnonzero((genotypes.segment == segment) & (norm > 0))
-        wider = xp.concatenate([basis, background.test_basis(basis, segment, observed)])
+        wider = xp.concatenate([basis, structure.test_basis(basis, segment, observed)])
         rows = xp.concatenate([values[own] - models.predictor[own], noise[own]])
         rows = project_out(rows, wider, observed) * observed
         variance = (rows**2).sum(axis=1) / (n_observed - len(wider))
@@ -102,7 +102,7 @@ def dense_factor(optimiser: Optimiser, background: Background, trait: Trait, pri
         squares = np.maximum(norm[tested] ** 2 - (products[len(rows) :] ** 2).sum(axis=0), 1e-3)
         sums[:2, own] = ((products[: len(rows)] ** 2 / squares).sum(axis=1) / on_host(variance)).reshape(2, -1)
         sums[2, own] = len(tested)
-    sums = genotypes.ranks.sum(sums)
+    sums = genotypes.ranks.allreduce(sums)
     if (sums[2] > 0).sum() < 2:
         return 1.0
     fitted, control = sums[:2, sums[2] > 0] / sums[2, sums[2] > 0]

@@ -12,15 +12,15 @@ import numpy as np
 from gwas_mpi.backend.arrays import on_host
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.covariates import orthonormal_basis, project_out
+from gwas_mpi.core.covariates import orthonormal_basis, project_out
+from gwas_mpi.core.designs import make_designs
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
-from gwas_mpi.kinship import Kinship
-from gwas_mpi.mixed.background import Background
 from gwas_mpi.mixed.calibration import null_residuals
-from gwas_mpi.mixed.designs import make_designs
 from gwas_mpi.mixed.outcomes import Outcomes
-from gwas_mpi.mixed.search import Choice
-from gwas_mpi.traits import Trait
+from gwas_mpi.mixed.population import PopulationStructure
+from gwas_mpi.mixed.search import ChosenPrior
 
 MAX_FAMILY = 5000
 _MIN_REFERENCE = 100
@@ -66,52 +66,54 @@ def effective_share(kinship: Kinship, h2: float) -> float:
 
 def ess_ratios(
     genotypes: GenotypeOperator,
-    background: Background,
+    structure: PopulationStructure,
     trait: Trait,
     predictions: Array,
-    choice: Choice | None,
+    choice: ChosenPrior | None,
     h2: float,
     unrelated: np.ndarray,
 ) -> np.ndarray:
     """1 / k for each row of `predictions`. `choice` holds the fits that the held-out samples judge, if any."""
     reference = Trait(trait.name, np.where(unrelated, trait.values, np.nan), trait.binary)
-    n_reference, covariates = int(reference.observed.sum()), background.everyone.covariates
+    n_reference, covariates = int(reference.observed.sum()), structure.everyone.covariates
     if n_reference < _MIN_REFERENCE + len(covariates) or np.ptp(reference.values[reference.observed]) == 0:
         raise GwasError(
             f"--calibration ess: the {n_reference} unrelated samples with {trait.name} are too few or all alike"
         )
     n_segments = genotypes.plan.n_segments
-    baseline = genotypes.backend.xp.zeros((n_segments if background.loco_components.size else 1, genotypes.n_samples))
-    signal = _mean_chi2(genotypes, background, reference, baseline) - 1
-    raw = _mean_chi2(genotypes, background, trait, predictions[:-1])
+    baseline = genotypes.backend.xp.zeros((n_segments if structure.loco_components.size else 1, genotypes.n_samples))
+    signal = _mean_chi2(genotypes, structure, reference, baseline) - 1
+    raw = _mean_chi2(genotypes, structure, trait, predictions[:-1])
     gain = _held_out_gain(genotypes, choice, covariates) if choice else np.ones(n_segments + 1)
-    gain *= effective_share(background.kinship.take(np.flatnonzero(trait.observed)), float(np.clip(h2, 0, 0.95)))
+    gain *= effective_share(structure.kinship.take(np.flatnonzero(trait.observed)), float(np.clip(h2, 0, 0.95)))
     return raw / np.maximum(1 + gain * trait.observed.sum() / n_reference * signal, _LEAST_MEAN)
 
 
-def _mean_chi2(genotypes: GenotypeOperator, background: Background, trait: Trait, predictions: Array) -> np.ndarray:
+def _mean_chi2(
+    genotypes: GenotypeOperator, structure: PopulationStructure, trait: Trait, predictions: Array
+) -> np.ndarray:
     """Of the raw test, in each segment and lastly in all. `predictions` has a row a segment, or one for all."""
     backend, xp = genotypes.backend, genotypes.backend.xp
-    weights = Outcomes.of(backend, [trait], background.everyone.covariates, trait.binary).curvature.astype(float)
-    designs = make_designs(genotypes, background.everyone.covariates, weights)
+    weights = Outcomes.of(backend, [trait], structure.everyone.covariates, trait.binary).curvature.astype(float)
+    designs = make_designs(genotypes, structure.everyone.covariates, weights)
     common = (np.minimum(genotypes.mean, 2 - genotypes.mean) > 0.02) & (designs.norm[0] > 0)
     basis, chi2 = designs.basis(0), np.zeros(genotypes.n_variants)
-    for segment, (residual, taken) in enumerate(null_residuals(background, trait.on(backend), predictions)):
+    for segment, (residual, taken) in enumerate(null_residuals(structure, trait.on(backend), predictions)):
         index = np.flatnonzero(common & ((genotypes.segment == segment) | (len(predictions) == 1)))
-        further = background.test_basis(basis, segment, weights[0])
+        further = structure.test_basis(basis, segment, weights[0])
         products = on_host(genotypes.dot(xp.concatenate([residual[None], further * weights]), 3, index))
         squares = np.maximum(designs.norm[0, index] ** 2 - (products[1:] ** 2).sum(axis=0), 1e-6)
         free = 1 - (len(basis) + len(further)) / trait.observed.sum()
         chi2[index] = products[0] ** 2 / squares * float(weights.sum() / taken) * free
     sums = np.array([np.bincount(genotypes.segment, row, genotypes.plan.n_segments) for row in (chi2, common)], float)
-    totals, counts = genotypes.ranks.sum(sums)
+    totals, counts = genotypes.ranks.allreduce(sums)
     if not counts.any():
         raise GwasError("--calibration ess needs model variants with a MAF above 1%")
     overall = totals.sum() / counts.sum()
     return np.append(np.where(counts > 0, totals / np.maximum(counts, 1), overall), overall)
 
 
-def _held_out_gain(genotypes: GenotypeOperator, choice: Choice, covariates: Array) -> np.ndarray:
+def _held_out_gain(genotypes: GenotypeOperator, choice: ChosenPrior, covariates: Array) -> np.ndarray:
     """var(y) over the held-out variance of the residual, without each segment and lastly without none."""
     models, outcome = choice.models, choice.models.outcome[0]
     outcomes, weights = models.outcomes, models.outcomes.curvature[outcome]

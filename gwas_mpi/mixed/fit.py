@@ -7,18 +7,18 @@ from functools import partial
 import numpy as np
 
 from gwas_mpi.checkpoints import Arrays, Checkpoints, with_prefix, without_prefix
+from gwas_mpi.core.designs import Designs, designs_for
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed import loco
-from gwas_mpi.mixed.background import Background
 from gwas_mpi.mixed.calibration import dense_factor, kinship_ratios
-from gwas_mpi.mixed.designs import Designs, designs_for
 from gwas_mpi.mixed.ess import ess_ratios
 from gwas_mpi.mixed.heritability import Heritability, estimate_heritability
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
-from gwas_mpi.mixed.search import Choice, search_priors
+from gwas_mpi.mixed.population import PopulationStructure
+from gwas_mpi.mixed.search import ChosenPrior, search_priors
 from gwas_mpi.parallel.threads import Submit, map_on_host
 from gwas_mpi.progress import Progress
-from gwas_mpi.traits import Trait
 
 _WHOLE_TOLERANCE = 0.02
 """The LOCO fits go on from the whole-genome one, and have their own."""
@@ -58,7 +58,7 @@ class GroupFitter:
     """Collective."""
 
     optimiser: Optimiser
-    background: Background
+    structure: PopulationStructure
     unrelated: np.ndarray | None
     """The reference samples of effective-sample-size matching, or None to calibrate by kinship."""
     seed: int
@@ -85,15 +85,15 @@ class GroupFitter:
         return fits
 
     def _fit_batch(self, traits: Sequence[Trait], binary: bool) -> list[TraitFit]:
-        genotypes, backend, background = self.optimiser.genotypes, self.optimiser.genotypes.backend, self.background
+        genotypes, backend, structure = self.optimiser.genotypes, self.optimiser.genotypes.backend, self.structure
         with self.progress.stage("Learning the priors"):
-            outcomes = Outcomes.of(backend, traits, background.everyone.covariates, binary)
-            designs, design = designs_for(genotypes, background.everyone, outcomes.curvature)
+            outcomes = Outcomes.of(backend, traits, structure.everyone.covariates, binary)
+            designs, design = designs_for(genotypes, structure.everyone, outcomes.curvature)
             heritabilities = self._heritabilities(traits, outcomes, designs, design)
             guesses = [heritability.apparent for heritability in heritabilities]
-            choices = search_priors(self.optimiser, background.everyone, outcomes, guesses, self.seed)
+            choices = search_priors(self.optimiser, structure.everyone, outcomes, guesses, self.seed)
         # Where everyone is related the predictor is also what controls confounding, so it stays.
-        predicted = [t for t, choice in enumerate(choices) if choice.held_out_r2 > 0 or background.is_dense]
+        predicted = [t for t, choice in enumerate(choices) if choice.held_out_r2 > 0 or structure.is_dense]
         locos = self._fit_locos(outcomes, designs, design, {t: choices[t] for t in predicted}) if predicted else {}
 
         fits = []
@@ -101,7 +101,7 @@ class GroupFitter:
             for t in range(len(traits)):
                 locos[t] = locos.get(t) or loco.no_predictor(genotypes, outcomes, t)
                 locos[t].predictions[:] *= np.float32(outcomes.scale[t])
-            by_kinship = partial(kinship_ratios, background, background.kinship.on(backend))
+            by_kinship = partial(kinship_ratios, structure, structure.kinship.on(backend))
             found = backend.map(
                 lambda t: by_kinship(traits[t].on(backend), locos[t].predictions),
                 range(len(traits) if self.unrelated is None else 0),
@@ -110,9 +110,9 @@ class GroupFitter:
                 prior, fit = choice.prior if t in predicted else None, locos[t]
                 if self.unrelated is not None:
                     about = (trait, fit.predictions, choice if prior else None, heritabilities[t].total)
-                    found.append(ess_ratios(genotypes, background, *about, self.unrelated))
-                elif background.is_dense:
-                    found[t] *= dense_factor(self.optimiser, background, trait, choice.prior, self.seed)
+                    found.append(ess_ratios(genotypes, structure, *about, self.unrelated))
+                elif structure.is_dense:
+                    found[t] *= dense_factor(self.optimiser, structure, trait, choice.prior, self.seed)
                 effects = genotypes.ranks.concatenate(backend.to_host(fit.effects)) * outcomes.scale[t]
                 learned = (trait, heritabilities[t], prior, choice.held_out_r2, fit.converged)
                 fits.append(TraitFit(*learned, effects, backend.to_host(fit.predictions), found[t], fit.response))
@@ -120,7 +120,7 @@ class GroupFitter:
         return fits
 
     def _fit_locos(
-        self, outcomes: Outcomes, designs: Designs, design: np.ndarray, choices: dict[int, Choice]
+        self, outcomes: Outcomes, designs: Designs, design: np.ndarray, choices: dict[int, ChosenPrior]
     ) -> dict[int, loco.LocoFit]:
         index, priors = np.array(list(choices)), [choice.prior for choice in choices.values()]
         with self.progress.stage("Fitting the whole genome"):
@@ -129,15 +129,15 @@ class GroupFitter:
                 whole.start_from(model, choice.models, 0)
             self.optimiser.fit(whole, designs, _WHOLE_TOLERANCE)
         with self.progress.stage("Leaving out each chromosome"):
-            fits = loco.fit_loco(self.optimiser, designs, whole, self.background, self.seed)
+            fits = loco.fit_loco(self.optimiser, designs, whole, self.structure, self.seed)
         return dict(zip(choices, fits, strict=True))
 
     def _heritabilities(
         self, traits: Sequence[Trait], outcomes: Outcomes, designs: Designs, design: np.ndarray
     ) -> list[Heritability]:
         """A binary trait's is on the observed scale, of 0 and 1."""
-        genotypes, moments = self.optimiser.genotypes, self.background.moments
-        if outcomes.binary or moments.everyone is not self.background.everyone:
+        genotypes, moments = self.optimiser.genotypes, self.structure.moments
+        if outcomes.binary or moments.everyone is not self.structure.everyone:
             outcomes = Outcomes.of(genotypes.backend, traits, moments.everyone.covariates, binary=False)
             designs, design = designs_for(genotypes, moments.everyone, outcomes.curvature)
         products, values = map(genotypes.backend.to_host, (genotypes.dot(outcomes.values, 3), outcomes.values))

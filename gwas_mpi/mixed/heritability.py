@@ -12,14 +12,14 @@ import numpy as np
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays
-from gwas_mpi.covariates import project_out
+from gwas_mpi.core.covariates import project_out
+from gwas_mpi.core.designs import Designs
+from gwas_mpi.core.kinship import Kinship
 from gwas_mpi.jit import kernel
-from gwas_mpi.kinship import Kinship
-from gwas_mpi.mixed.designs import Designs
-from gwas_mpi.mixed.ld import ld_degrees_of_freedom, local_ld
 from gwas_mpi.parallel.threads import map_on_host
 from gwas_mpi.progress import Progress
 from gwas_mpi.streams import stream
+from gwas_mpi.structure.ld import ld_degrees_of_freedom, local_ld
 
 N_PROBES = 50
 _COMMON = 0.05

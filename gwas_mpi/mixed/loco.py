@@ -7,12 +7,12 @@ import numpy as np
 from gwas_mpi.backend.arrays import namespace, on_host
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
-from gwas_mpi.covariates import project_out
-from gwas_mpi.logistic import expit, fit_logistic
-from gwas_mpi.mixed.background import Background
-from gwas_mpi.mixed.designs import Designs
+from gwas_mpi.core.covariates import project_out
+from gwas_mpi.core.designs import Designs
+from gwas_mpi.core.logistic import expit, fit_logistic
 from gwas_mpi.mixed.models import Models, Optimiser
 from gwas_mpi.mixed.outcomes import Outcomes
+from gwas_mpi.mixed.population import PopulationStructure
 from gwas_mpi.streams import stream
 
 TOLERANCE = 0.01
@@ -45,7 +45,9 @@ def loco_size(n_segments: int, is_dense: bool) -> int:
     return n_segments + 2 * (_DENSE_PROBES if is_dense else PROBES)
 
 
-def fit_loco(optimiser: Optimiser, designs: Designs, whole: Models, background: Background, seed: int) -> list[LocoFit]:
+def fit_loco(
+    optimiser: Optimiser, designs: Designs, whole: Models, structure: PopulationStructure, seed: int
+) -> list[LocoFit]:
     """Converged fits without each segment, for each of the whole-genome models `whole`.
 
     The response is measured: a few of the fits get a twin whose trait has a made-up effect, a *probe*, added on the
@@ -53,7 +55,7 @@ def fit_loco(optimiser: Optimiser, designs: Designs, whole: Models, background: 
     """
     genotypes, outcomes, traits = optimiser.genotypes, whole.outcomes, range(len(whole))
     backend, xp = genotypes.backend, genotypes.backend.xp
-    n_segments, n_probes = genotypes.plan.n_segments, _DENSE_PROBES if background.is_dense else PROBES
+    n_segments, n_probes = genotypes.plan.n_segments, _DENSE_PROBES if structure.is_dense else PROBES
     removed = genotypes.combine_by_segment(whole.effects, n_slices=2)
 
     def adjust_removed(t: int) -> np.ndarray:
@@ -79,7 +81,7 @@ def fit_loco(optimiser: Optimiser, designs: Designs, whole: Models, background: 
         if not outcomes.binary:  # what a segment explained is noise to the fit that leaves it out
             models.noise[own] += added_noise[t][left_out]
         models.effects[own] *= segment != backend.to_device(left_out[:, None])
-        further = {s: background.test_basis(basis, s, weights) for s in set(probed[t].tolist())}
+        further = {s: structure.test_basis(basis, s, weights) for s in set(probed[t].tolist())}
         units = [_unit_probe(made_up[s][i % n_probes], (basis, further[s]), weights) for i, s in enumerate(probed[t])]
         probes = backend.to_device(_PROBE_SIZE * np.sqrt(models.noise[own][n_segments:, None])) * xp.stack(units)
         lost[own][:n_segments], lost[own][n_segments:] = removed[:, t], removed[probed[t], t] + probes
@@ -89,7 +91,7 @@ def fit_loco(optimiser: Optimiser, designs: Designs, whole: Models, background: 
     probes = backend.map(start, traits)
     removed = removed[:0].copy()
     # A dense cohort's calibration repeats these fits from a cold start, and they must stop as those do.
-    optimiser.fit(replace(models, lost=None if background.is_dense else lost), designs, TOLERANCE)
+    optimiser.fit(replace(models, lost=None if structure.is_dense else lost), designs, TOLERANCE)
 
     def finish(t: int) -> LocoFit:
         observed, fitted = designs.weights[whole.design[t]] > 0, models.predictor[members[t]]

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from gwas_mpi.backend.base import SLAB
 from gwas_mpi.backend.layout import BLOCK
+from gwas_mpi.core.designs import ROWS_A_PASS
 from gwas_mpi.mixed import loco
 from gwas_mpi.mixed.calibration import MAX_REPLICATES
-from gwas_mpi.mixed.designs import ROWS_A_PASS
 from gwas_mpi.mixed.search import search_size
-from gwas_mpi.mixed.structure import MAX_DISTINCT
+from gwas_mpi.structure.components import MAX_DISTINCT
 
 HOST_BYTES = 2**29
 """What Numba and the writers may take during a fit. It counts where the device is the host."""

@@ -11,7 +11,7 @@ from gwas_mpi.backend.base import slices_for
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator, VariantPlan
 from gwas_mpi.checkpoints import Checkpoints
-from gwas_mpi.mixed.designs import Designs
+from gwas_mpi.core.designs import Designs
 from gwas_mpi.mixed.outcomes import Outcomes
 
 WHOLE_GENOME = -1

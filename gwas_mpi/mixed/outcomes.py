@@ -7,9 +7,9 @@ import numpy as np
 
 from gwas_mpi.backend.device import Device
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.covariates import orthonormal_basis, project_out
-from gwas_mpi.logistic import expit, fit_logistic, log_loss
-from gwas_mpi.traits import Trait
+from gwas_mpi.core.covariates import orthonormal_basis, project_out
+from gwas_mpi.core.logistic import expit, fit_logistic, log_loss
+from gwas_mpi.core.traits import Trait
 
 _LEAST_CURVATURE = 0.02
 """Of the mean. It keeps the working residual of an unexpected case within reach of float32."""

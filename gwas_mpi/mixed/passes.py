@@ -9,8 +9,8 @@ from gwas_mpi.backend.base import MAX_SLICES, Backend, Residuals, SweepBlock, Sw
 from gwas_mpi.backend.layout import Array, padded
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays, with_prefix, without_prefix
-from gwas_mpi.logistic import expit
-from gwas_mpi.mixed.designs import Designs
+from gwas_mpi.core.designs import Designs
+from gwas_mpi.core.logistic import expit
 from gwas_mpi.mixed.models import WHOLE_GENOME, Models
 
 MAX_PASSES = 200
@@ -27,7 +27,7 @@ _ALONG, _ACROSS = 0.5, 2.0
 
 
 @dataclass(frozen=True)
-class Panel:
+class ModelBatch:
     """Models on their way round the ring."""
 
     members: np.ndarray
@@ -63,28 +63,28 @@ class Sweeper:
         for name, array in self._state().items():
             array[:] = self._genotypes.backend.to_device(saved[name])
 
-    def sweep(self, panel: Panel) -> None:
+    def sweep(self, batch: ModelBatch) -> None:
         genotypes, backend = self._genotypes, self._genotypes.backend
         if self._before is not None:
-            self._shorten_last_pass(panel, self._before)
-        index = backend.to_device(self._index[panel.members], np.int32)
-        design = backend.to_device(self._index[panel.members, 1], np.int32)
-        prior = backend.to_device(np.column_stack([self._prior[panel.members], panel.step]), np.float32)
-        n_slices = min(self._n_slices + int(panel.n_passes >= _COARSE_PASSES), MAX_SLICES)
+            self._shorten_last_pass(batch, self._before)
+        index = backend.to_device(self._index[batch.members], np.int32)
+        design = backend.to_device(self._index[batch.members, 1], np.int32)
+        prior = backend.to_device(np.column_stack([self._prior[batch.members], batch.step]), np.float32)
+        n_slices = min(self._n_slices + int(batch.n_passes >= _COARSE_PASSES), MAX_SLICES)
         parts = zip(genotypes.blocks, genotypes.rows.each(genotypes.blocks), self._correlations, strict=True)
         blocks = (
             SweepBlock(codes, genotypes.tables[block], correlation, block.start, int(genotypes.segment[block.start]))
             for block, codes, correlation in parts
         )
-        residuals = Residuals(panel.residuals, self._weights, design, n_slices)
-        models = SweepModels(self._effects, panel.drift, index, prior)
+        residuals = Residuals(batch.residuals, self._weights, design, n_slices)
+        models = SweepModels(self._effects, batch.drift, index, prior)
         backend.sweep_blocks(blocks, residuals, self._variants, models, _SWEEPS)
 
-    def _shorten_last_pass(self, panel: Panel, before: Array) -> None:
+    def _shorten_last_pass(self, batch: ModelBatch, before: Array) -> None:
         """To the share of it that was taken."""
         backend = self._genotypes.backend
-        for run in _runs(backend, len(panel.members), before.shape[1]):
-            rows, taken = backend.to_device(panel.members[run]), backend.to_device(panel.taken[run, None], np.float32)
+        for run in _runs(backend, len(batch.members), before.shape[1]):
+            rows, taken = backend.to_device(batch.members[run]), backend.to_device(batch.taken[run, None], np.float32)
             start = before[rows]
             before[rows] = self._effects[rows] = start + taken * (self._effects[rows] - start)
 
@@ -95,7 +95,7 @@ def _runs(backend: Backend, n_rows: int, length: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, n_rows, size)]
 
 
-class Keeper:
+class Coordinator:
     """The first rank's work between passes: it moves the predictors, refits the covariates and decides who is done."""
 
     def __init__(self, genotypes: GenotypeOperator, models: Models, designs: Designs, tolerance: float) -> None:
@@ -137,7 +137,7 @@ class Keeper:
         coefficients = (self._rows(self._inverses, self._models.design[members]) * moments[:, None, :]).sum(axis=2)
         residuals -= coefficients.astype(np.float32) @ self._covariates
 
-    def start_pass(self, members: np.ndarray) -> Panel:
+    def start_pass(self, members: np.ndarray) -> ModelBatch:
         backend, xp, outcomes = self._backend, self._backend.xp, self._models.outcomes
         started = backend.empty((len(members), self._n_samples), np.float32)
         residuals = backend.empty((len(members), padded(self._n_samples)), np.float32)
@@ -153,14 +153,14 @@ class Keeper:
             residuals[run, : self._n_samples] = own
         self._started.append(started)
         drift = xp.zeros((len(members), len(self._covariates)), np.float32)
-        return Panel(
+        return ModelBatch(
             members, self._step[members], self._taken[members], int(self._passes[members[0]]), residuals, drift
         )
 
-    def finish_pass(self, panel: Panel) -> np.ndarray:
+    def finish_pass(self, batch: ModelBatch) -> np.ndarray:
         """Takes in a panel's pass, and returns the members that need another."""
-        backend, members, moved = self._backend, panel.members, self._started.popleft()
-        runs, residuals = _runs(backend, len(members), self._n_samples), panel.residuals[:, : self._n_samples]
+        backend, members, moved = self._backend, batch.members, self._started.popleft()
+        runs, residuals = _runs(backend, len(members), self._n_samples), batch.residuals[:, : self._n_samples]
         measures = [self._measure(members[run], residuals[run], moved[run]) for run in runs]
         size, left, turn, along, lost = backend.to_host(backend.xp.concatenate(measures, axis=1))
         change = np.sqrt(size / np.maximum(left, 1e-30)) / self._step[members]

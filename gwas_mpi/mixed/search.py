@@ -7,7 +7,7 @@ import numpy as np
 
 from gwas_mpi.backend.arrays import namespace, on_host
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.mixed.designs import Designs, designs_for
+from gwas_mpi.core.designs import Designs, designs_for
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
 from gwas_mpi.streams import stream
@@ -29,7 +29,7 @@ _STEPS = [(name, up) for name in ("sparsity", "exponent", "h2") for up in (False
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenPrior:
     """A trait's best prior so far, with its models, one a fold."""
 
     models: Models
@@ -44,7 +44,7 @@ class Choice:
 
 def search_priors(
     optimiser: Optimiser, everyone: Designs, outcomes: Outcomes, h2: Sequence[float], seed: int
-) -> list[Choice]:
+) -> list[ChosenPrior]:
     """For each of `outcomes`. A quantitative trait starts from its `h2`, and a binary one from a grid."""
     backend, (n_traits, n_samples) = optimiser.genotypes.backend, outcomes.values.shape
     n_parts, n_folds = _parts_and_folds(n_samples)
@@ -61,7 +61,7 @@ def search_priors(
 
     trials = {t: _first_priors(outcomes.binary, h2[t]) for t in range(n_traits)}
     tried = {(t, prior) for t, priors in trials.items() for prior in priors}
-    best, steps = dict[int, Choice](), dict[int, list[Step]]()
+    best, steps = dict[int, ChosenPrior](), dict[int, list[Step]]()
     for _ in range(1 + _ROUNDS):
         listed = [(t, prior, fold) for t, priors in trials.items() for prior in priors for fold in range(n_folds)]
         if not listed:
@@ -80,7 +80,7 @@ def search_priors(
             winner = int(gains.argmax())
             r2 = 1 - float(losses[winner].sum()) / max(null_loss[t], 1e-30)
             onward = _onward(steps[t], gains[1:]) if t in best else _STEPS
-            best[t] = Choice(models.take(members[winner]), held_out[t], r2)
+            best[t] = ChosenPrior(models.take(members[winner]), held_out[t], r2)
             fresh = {prior: step for step in onward if (t, prior := _moved(own[winner], *step)) not in tried}
             tried.update((t, prior) for prior in fresh)
             # The incumbent goes on too, so that its rivals do not win just by having had more passes.

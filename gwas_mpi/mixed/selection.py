@@ -7,9 +7,9 @@ import numpy as np
 
 from gwas_mpi.backend.layout import MISSING, alt_mean, dosage_variance
 from gwas_mpi.backend.operator import VariantPlan
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.options.gwas import Fitting
-from gwas_mpi.traits import Trait
 
 MIN_COVERAGE = 0.6
 """The least share of its group's samples that a trait has. Traits share their group's Gram matrices, and above one

@@ -17,8 +17,8 @@ import numpy as np
 from gwas_mpi.backend.layout import CHUNK, Array, padded
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays, Checkpoints, Loop, with_prefix, without_prefix
-from gwas_mpi.covariates import project_out
-from gwas_mpi.mixed.designs import Designs
+from gwas_mpi.core.covariates import project_out
+from gwas_mpi.core.designs import Designs
 from gwas_mpi.mixed.models import Models
 from gwas_mpi.mixed.trainer import Trainer
 from gwas_mpi.progress import Progress

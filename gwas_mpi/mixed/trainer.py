@@ -8,7 +8,7 @@ from gwas_mpi.backend.base import SLAB, AdamState
 from gwas_mpi.backend.layout import UNIT, Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays
-from gwas_mpi.mixed.designs import Designs
+from gwas_mpi.core.designs import Designs
 from gwas_mpi.mixed.models import Models
 
 _PRECISION = 0.005

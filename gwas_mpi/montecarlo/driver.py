@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from gwas_mpi.checkpoints import Checkpoints
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
-from gwas_mpi.kinship import Kinship
-from gwas_mpi.montecarlo.families import Families
+from gwas_mpi.montecarlo.kin_groups import KinGroups
 from gwas_mpi.montecarlo.scans import Scan, scan
 from gwas_mpi.penalised.problem import Fit, Regression
 from gwas_mpi.penalised.solver import solve
 from gwas_mpi.progress import Progress
 from gwas_mpi.streams import stream
-from gwas_mpi.traits import Trait
 
 Result = dict[str, np.ndarray]
 _BATCH_CELLS = 2**24
@@ -25,7 +25,7 @@ _MAX_BATCH = 256
 
 
 @dataclass(frozen=True)
-class Subject:
+class TraitData:
     """What all replicates of a trait share. Every array over samples covers just those that have the trait."""
 
     regression: Regression
@@ -37,13 +37,13 @@ class Subject:
         return self.regression.trait
 
     @cached_property
-    def families(self) -> Families:
-        return Families(self.kinship, self.trait)
+    def families(self) -> KinGroups:
+        return KinGroups(self.kinship, self.trait)
 
 
 @dataclass(frozen=True)
 class Replicate:
-    subject: Subject
+    subject: TraitData
     index: int
     """From 0."""
 
@@ -64,7 +64,7 @@ the replicate's own streams."""
 
 
 def run_replicates(
-    subject: Subject,
+    subject: TraitData,
     routine: Routine,
     indices: range,
     progress: Progress,
@@ -86,7 +86,7 @@ def run_replicates(
     return [results[index] for index in indices]
 
 
-def batches(subject: Subject, routine: Routine, indices: Sequence[int], size: int) -> Iterator[dict[int, Result]]:
+def batches(subject: TraitData, routine: Routine, indices: Sequence[int], size: int) -> Iterator[dict[int, Result]]:
     """Collective: the results of the replicates `indices`, `size` at a time. None depends on which others are run."""
     for start in range(0, len(indices), size):
         running = {index: routine(Replicate(subject, index)) for index in indices[start : start + size]}

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.kinship import Kinship
-from gwas_mpi.montecarlo.families import find_families
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.montecarlo.kin_groups import find_families
 
 MAX_FAMILY = 2_000
 _COMMON = 10

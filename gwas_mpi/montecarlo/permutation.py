@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.covariates import LEAST_LEFT, orthonormal_basis, with_intercept
-from gwas_mpi.logistic import expit, fit_logistic
-from gwas_mpi.montecarlo.driver import Replicate, Subject
+from gwas_mpi.core.covariates import LEAST_LEFT, orthonormal_basis, with_intercept
+from gwas_mpi.core.logistic import expit, fit_logistic
+from gwas_mpi.montecarlo.driver import Replicate, TraitData
 from gwas_mpi.montecarlo.exchange import Exchange
 from gwas_mpi.montecarlo.scans import Scan
 from gwas_mpi.penalised.problem import Fit, Path
@@ -34,7 +34,7 @@ class Segment:
 class _Null:
     """The trait's regression on a segment's covariates, with its prediction as an offset."""
 
-    def __init__(self, subject: Subject, segment: Segment) -> None:
+    def __init__(self, subject: TraitData, segment: Segment) -> None:
         trait, self._kinship, self.segment = subject.trait, subject.kinship, segment
         self._binary, self.weights = trait.binary, np.ones(len(trait.values))
         offset = 0 * self.weights if segment.prediction is None else segment.prediction.astype(np.float64)
@@ -58,7 +58,7 @@ class _Null:
 class Permutation:
     """For the lasso's entry lambda, or for the |z| of score tests if there is a `scale`."""
 
-    def __init__(self, subject: Subject, segments: Sequence[Segment]) -> None:
+    def __init__(self, subject: TraitData, segments: Sequence[Segment]) -> None:
         self._subject, self._nulls = subject, [_Null(subject, segment) for segment in segments]
         self._pearson = np.array([null.residual / null.root for null in self._nulls])
         first, standard = self._nulls[0], self._pearson[0] / self._pearson[0].std()
@@ -77,7 +77,7 @@ class Permutation:
                 left = sums[-1] - (sums[1:-1] ** 2).sum(axis=0)
                 usable = (left > LEAST_LEFT * sums[-1]) & (left > 1e-6)
                 found[:, place] = sums[0], usable / np.sqrt(np.maximum(left, 1e-6))
-        scores, self._scale = genome.ranks.sum(found)
+        scores, self._scale = genome.ranks.allreduce(found)
         return np.where(self._scale > 0, scores * self._scale, np.nan)
 
     def routine(self, replicate: Replicate) -> Generator[list[Scan], Any, dict[str, Any]]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.clumping import clump
 from gwas_mpi.montecarlo.driver import Replicate, Result
 from gwas_mpi.penalised.genome import Genome
 from gwas_mpi.penalised.problem import Fit, TraitError
+from gwas_mpi.structure.clumping import clump
 
 _USUAL_Q = 50
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.montecarlo.driver import Replicate, Result, Subject, run_replicates
+from gwas_mpi.montecarlo.driver import Replicate, Result, TraitData, run_replicates
 from gwas_mpi.penalised.problem import Fit, Path, Point
 from gwas_mpi.penalised.solver import solve
 from gwas_mpi.progress import Progress
@@ -32,7 +32,7 @@ class Validation:
         return int(np.argmax(self.error <= allowed))
 
 
-def cross_validate(subject: Subject, fit: Fit, n_folds: int, progress: Progress) -> tuple[Path, Validation]:
+def cross_validate(subject: TraitData, fit: Fit, n_folds: int, progress: Progress) -> tuple[Path, Validation]:
     """Collective: the path that `fit` asks for, and its errors.
 
     A relative path with no `max_active` is followed a stretch at a time, until its error has turned up.

@@ -69,7 +69,7 @@ class Command:
     summary: str
     example: str
     groups: tuple[type[Options], ...]
-    module: str = "gwas_mpi.api.gwas"
+    module: str = "gwas_mpi.commands.run"
     """Holds the function of the command's name."""
 
     def parse(self, arguments: dict[str, Any]) -> list[Any]:

@@ -42,10 +42,15 @@ COMMANDS = {
         "Write the SLURM jobs of a whole study, and perhaps submit them.",
         "--geno array --test-geno 'chr*.bgen' --pheno traits.tsv --out results --submit",
         (Genotypes, Tables, Filters, Fitting, Testing, Running, Scheduling, Common),
-        "gwas_mpi.api.scheduling",
+        "gwas_mpi.commands.slurm",
     ),
-    "merge": Command("Join the parts of an array's tasks.", "--out results", (Merging, Common), "gwas_mpi.api.merging"),
+    "merge": Command(
+        "Join the parts of an array's tasks.", "--out results", (Merging, Common), "gwas_mpi.commands.merge"
+    ),
     "doctor": Command(
-        "Check the kernels, GPUs and MPI of this installation.", "--device cuda", (Checking,), "gwas_mpi.api.doctoring"
+        "Check the kernels, GPUs and MPI of this installation.",
+        "--device cuda",
+        (Checking,),
+        "gwas_mpi.commands.doctor",
     ),
 }

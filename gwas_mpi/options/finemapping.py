@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gwas_mpi.limits import MAX_LAYERS, MAX_WIDTH
 from gwas_mpi.options.base import Command, Numbers, Options, option
 from gwas_mpi.options.common import Common, Filters, Genotypes, Splitting, Tables
 
-MAX_LAYERS, MAX_WIDTH, MAX_EFFECTS = 4, 16, 100
+MAX_EFFECTS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +82,6 @@ COMMANDS = {
         "Find the likely causal variants of loci: inclusion probabilities and credible sets.",
         "--geno cohort --hits results --out results",
         (Genotypes, Regions, Sources, Finemapping, Filters, Splitting, Common),
-        "gwas_mpi.api.finemapping",
+        "gwas_mpi.commands.finemap",
     ),
 }

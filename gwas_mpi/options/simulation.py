@@ -9,16 +9,16 @@ from gwas_mpi.options.common import Common
 @dataclass(frozen=True)
 class Design:
     module: str
-    """A `gwas_mpi.api.designs.DesignModule`."""
+    """A `gwas_mpi.commands.designs.DesignModule`."""
     min_maf: float = 0.01
     spectrum: float = 0.5
     """The density of minor allele frequencies is MAF to minus this power: 0 on an array, over 1 in an exome."""
 
 
 DESIGNS = {
-    "polygenic": Design("gwas_mpi.api.designs.polygenic"),
-    "rare-variants": Design("gwas_mpi.api.designs.rare_variants", min_maf=0.001, spectrum=1.5),
-    "locus": Design("gwas_mpi.api.designs.locus"),
+    "polygenic": Design("gwas_mpi.commands.designs.polygenic"),
+    "rare-variants": Design("gwas_mpi.commands.designs.rare_variants", min_maf=0.001, spectrum=1.5),
+    "locus": Design("gwas_mpi.commands.designs.locus"),
 }
 
 

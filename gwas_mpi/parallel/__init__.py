@@ -41,7 +41,7 @@ class Ranks:
     local_rank = 0
     """Among the ranks on this node."""
     takes_device_arrays = False
-    """Whether MPI is CUDA-aware, so that `sum` and `pass_on_array` may be given arrays on a GPU."""
+    """Whether MPI is CUDA-aware, so that `allreduce` and `ring_shift_array` may be given arrays on a GPU."""
 
     def share(self, n_items: int) -> range:
         """This rank's contiguous share of range(n_items); it may be empty."""
@@ -50,23 +50,23 @@ class Ranks:
     def n_cores(self) -> int:
         """The cores in this process's affinity mask, divided among the node's ranks that may also run on them."""
         mine = set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-        return max(1, len(mine) // sum(bool(mine & theirs) for theirs in self.gather_on_node(mine)))
+        return max(1, len(mine) // sum(bool(mine & theirs) for theirs in self.allgather_on_node(mine)))
 
-    def sum(self, array: np.ndarray) -> np.ndarray:
+    def allreduce(self, array: np.ndarray) -> np.ndarray:
         """The sum over ranks, the same on each. May overwrite `array`."""
         return array
 
-    def gather(self, value: T) -> list[T]:
+    def allgather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return [value]
 
-    def gather_on_node(self, value: T) -> list[T]:
+    def allgather_on_node(self, value: T) -> list[T]:
         """The value of every rank on this node."""
         return [value]
 
     def concatenate(self, array: np.ndarray, axis: int = 0) -> np.ndarray:
         """Every rank's array, joined in rank order."""
-        return array if self.size == 1 else np.concatenate(self.gather(array), axis)
+        return array if self.size == 1 else np.concatenate(self.allgather(array), axis)
 
     def broadcast(self, value: T) -> T:
         """The first rank's value."""
@@ -76,11 +76,11 @@ class Ranks:
         """Calls `function` on the first rank alone, and gives every rank its result."""
         return self.broadcast(function() if self.rank == 0 else None)  # type: ignore[return-value]
 
-    def pass_on(self, value: T) -> T:
+    def ring_shift(self, value: T) -> T:
         """Sends `value` to the next rank of a ring, and returns the previous rank's."""
         return value
 
-    def pass_on_array(self, sent: Any, received: Any) -> None:
+    def ring_shift_array(self, sent: Any, received: Any) -> None:
         """The same for contiguous arrays, either of which may be None. Fills `received`."""
         if sent is not None:
             received[...] = sent
@@ -100,30 +100,30 @@ class _MpiRanks(Ranks):
         self._failures = MPI.COMM_WORLD.Dup()
         self._node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
         self.rank, self.size, self.local_rank = self._world.rank, self._world.size, self._node.rank
-        self.takes_device_arrays = all(self.gather(_is_cuda_aware(MPI.__file__)))
+        self.takes_device_arrays = all(self.allgather(_is_cuda_aware(MPI.__file__)))
 
-    def sum(self, array: np.ndarray) -> np.ndarray:
+    def allreduce(self, array: np.ndarray) -> np.ndarray:
         array = np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array
         for piece in _pieces(array):
             self._world.Allreduce(self._in_place, piece)
         return array
 
-    def gather(self, value: T) -> list[T]:
+    def allgather(self, value: T) -> list[T]:
         return self._world.allgather(value)
 
-    def gather_on_node(self, value: T) -> list[T]:
+    def allgather_on_node(self, value: T) -> list[T]:
         return self._node.allgather(value)
 
     def broadcast(self, value: T) -> T:
         return self._world.bcast(value)
 
-    def pass_on(self, value: T) -> T:
+    def ring_shift(self, value: T) -> T:
         received: Any = self._world.sendrecv(
             value, (self.rank + 1) % self.size, source=(self.rank - 1) % self.size, recvtag=0
         )
         return received
 
-    def pass_on_array(self, sent: Any, received: Any) -> None:
+    def ring_shift_array(self, sent: Any, received: Any) -> None:
         requests = [self._world.Irecv(piece, (self.rank - 1) % self.size, _ARRAY_TAG) for piece in _pieces(received)]
         requests += [self._world.Isend(piece, (self.rank + 1) % self.size, _ARRAY_TAG) for piece in _pieces(sent)]
         for request in requests:

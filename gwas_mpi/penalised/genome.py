@@ -98,7 +98,7 @@ class Genome:
         for start in range(0, len(residuals), _MAX_ROWS):
             rows = slice(start, start + _MAX_ROWS)
             leaders = self._screen(residuals[rows], n_best[rows], precise, scale, within or range(len(self.penalty)))
-            leaders.parts = self.ranks.gather(leaders.prune())
+            leaders.parts = self.ranks.allgather(leaders.prune())
             row, group, score = leaders.prune()
             cuts = np.searchsorted(row, np.arange(1, len(leaders.floors)))
             found += map(Best, np.split(group, cuts), np.split(score.astype(np.float64), cuts))

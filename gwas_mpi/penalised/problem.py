@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.covariates import whitener, with_intercept
+from gwas_mpi.core.covariates import whitener, with_intercept
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
 from gwas_mpi.options.penalised import MAX_ACTIVE
 from gwas_mpi.penalised.genome import Genome
-from gwas_mpi.traits import Trait
 
 MAX_GROUP = 2_000
 TOLERANCE = 1e-4

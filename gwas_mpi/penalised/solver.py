@@ -27,7 +27,7 @@ def solve(regression: Regression, fits: Sequence[Fit]) -> list[Path]:
         sizes = np.array([tracer.frontier.size for tracer in running], int)
         for tracer, size, taken in zip(running, sizes, np.cumsum(4 * sizes**2), strict=True):
             tracer.hessians.may_remember = size > LARGE and taken <= _REMEMBERED_BYTES
-        if not (n_waves := max(ranks.gather(len(waves)))):
+        if not (n_waves := max(ranks.allgather(len(waves)))):
             break
         for wave in waves + [[]] * (n_waves - len(waves)):
             outcomes = np.array([tracer.outcomes for tracer in wave]).reshape(-1, n_samples)
@@ -35,7 +35,7 @@ def solve(regression: Regression, fits: Sequence[Fit]) -> list[Path]:
             workspace = Workspace(regression, [tracer.frontier.groups for tracer in wave], outcomes, weights)
             workspace.run([tracer.advance(slot) for tracer, slot in zip(wave, workspace.slots, strict=True)])
             workspace.slots.clear()  # they refer back to it, and it is too large to wait for the collector
-        asked = ranks.gather(
+        asked = ranks.allgather(
             [(trial.residual, tracer.frontier.n_best) for tracer in running for trial in tracer.trials]
         )
         residuals, n_best = map(np.array, zip(*(row for part in asked for row in part), strict=True))
@@ -44,7 +44,7 @@ def solve(regression: Regression, fits: Sequence[Fit]) -> list[Path]:
         for tracer in running:
             tracer.review(list(islice(found, len(tracer.trials))))
         first = False
-    paths = ranks.gather([tracer.path for tracer in mine if tracer.path])
+    paths = ranks.allgather([tracer.path for tracer in mine if tracer.path])
     return [paths[i % ranks.size][i // ranks.size] for i in range(len(fits))]
 
 

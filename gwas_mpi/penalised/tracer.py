@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gwas_mpi.logistic import log_loss
+from gwas_mpi.core.logistic import log_loss
 from gwas_mpi.options.penalised import MAX_ACTIVE
 from gwas_mpi.penalised.frontier import MAX_WORKING, Frontier
 from gwas_mpi.penalised.genome import Best

@@ -22,14 +22,14 @@ _CONVERGENCE = {
 
 
 @dataclass(frozen=True)
-class Setting:
+class HowTested:
     """How the variants were tested."""
 
     no_model: bool = False
     one_region: bool = False
 
     @classmethod
-    def of(cls, record: Mapping[str, Any] | None) -> "Setting":
+    def of(cls, record: Mapping[str, Any] | None) -> "HowTested":
         options = record["options"] if record else {}
         return cls(bool(options.get("no_model")), bool(options.get("region")))
 
@@ -61,7 +61,7 @@ def of_clumping(n_by_distance: int, n_significant: int, problems: Sequence[str])
     return Note(heading, f"The genotypes could not be read: {problems[0]}." if problems else reason)
 
 
-def of_chapter(chapter: Chapter, setting: Setting) -> Iterator[Note]:
+def of_chapter(chapter: Chapter, setting: HowTested) -> Iterator[Note]:
     if chapter.quantiles and chapter.quantiles.n >= _LEAST_VARIANTS and not setting.one_region:
         yield from _of_lambda(chapter, chapter.quantiles, setting)
         yield from _of_rare_variants(chapter)
@@ -86,7 +86,7 @@ def of_chapter(chapter: Chapter, setting: Setting) -> Iterator[Note]:
         yield Note("The lasso's cross-validated loss is still falling where its path ends.", text)
 
 
-def _of_lambda(chapter: Chapter, tests: Quantiles, setting: Setting) -> Iterator[Note]:
+def _of_lambda(chapter: Chapter, tests: Quantiles, setting: HowTested) -> Iterator[Note]:
     # The median of n independent chi-squares has a relative error of 2.33 / sqrt(n); LD leaves about a third of n.
     leeway, value = 0.05 + 2 * 2.33 / math.sqrt(tests.n / 3), tests.lambda_gc
     h2, error = (chapter.summary.get(name) or 0 for name in ("h2", "h2_standard_error"))

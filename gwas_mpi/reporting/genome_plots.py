@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from gwas_mpi.io.chromosomes import genome_order, plain
+from gwas_mpi.io.tables.chromosomes import genome_order, plain
 from gwas_mpi.reporting import words
+from gwas_mpi.reporting.axes import P_LABEL, Axes
 from gwas_mpi.reporting.drawing import (
     AXIS,
     BLUE,
@@ -21,7 +22,6 @@ from gwas_mpi.reporting.drawing import (
     short,
 )
 from gwas_mpi.reporting.loci import Loci
-from gwas_mpi.reporting.panel import P_LABEL, Panel
 from gwas_mpi.reporting.statistics import Quantiles, null_band
 from gwas_mpi.reporting.track import Row, Track
 
@@ -66,16 +66,16 @@ class GenomeAxis:
         aside = self._end + self._extra * (chromosome + 0.5) / len(track.names)
         return np.where(position > 0, offset[chromosome] + position, aside)
 
-    def axis(self, panel: Panel) -> None:
+    def axis(self, axes: Axes) -> None:
         if len(self._ticks) == 1 and self.offset:
             ((name, offset),) = self.offset.items()
-            box = (panel.left, panel.top, panel.right, panel.bottom)
-            in_mb = Panel(panel.drawing, box, [(limit - offset) / 1e6 for limit in self.limits], (0, 1))
+            box = (axes.left, axes.top, axes.right, axes.bottom)
+            in_mb = Axes(axes.drawing, box, [(limit - offset) / 1e6 for limit in self.limits], (0, 1))
             in_mb.x_axis(f"Chromosome {short(name)} (Mb)")
         else:
-            panel.x_axis("Chromosome" + " (? holds variants without a position)" * bool(self._extra), self._ticks)
+            axes.x_axis("Chromosome" + " (? holds variants without a position)" * bool(self._extra), self._ticks)
 
-    def scatter(self, panel: Panel, track: Track, size: float = 4) -> None:
+    def scatter(self, axes: Axes, track: Track, size: float = 4) -> None:
         """Every variant, in a colour that changes with the chromosome."""
 
         def runs(chromosomes: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -88,9 +88,9 @@ class GenomeAxis:
                     yield track.position(run) + self.offset[plain(track.names[c])], track.value[run]
 
         if self._extra:
-            panel.fill(np.repeat([self._end, self.limits[1]], 2), [*panel.y_limits, *panel.y_limits[::-1]], _SHADE)
+            axes.fill(np.repeat([self._end, self.limits[1]], 2), [*axes.y_limits, *axes.y_limits[::-1]], _SHADE)
         for first, colour in ((1, PALE_BLUE), (0, BLUE)):
-            panel.cloud(runs(range(first, len(track.names), 2)), colour, size)
+            axes.cloud(runs(range(first, len(track.names), 2)), colour, size)
 
 
 def manhattan(trait: str, track: Track, loci: Loci, threshold: float, plot_of: Mapping[int, int]) -> Drawing:
@@ -98,20 +98,20 @@ def manhattan(trait: str, track: Track, loci: Loci, threshold: float, plot_of: M
     drawing, genome = Drawing(f"Manhattan plot of {trait}", WIDTH, 360), GenomeAxis.of(track)
     drawing.heading(trait, f"{words.counted(len(track), 'variant')}, {words.counted(len(loci), 'locus', 'loci')}")
     most = max(float(track.value.max()), threshold + 0.5)
-    panel = Panel.of_p_values(drawing, (62, 36, WIDTH - 14, 312), genome.limits, most, knee=20)
-    genome.scatter(panel, track)
-    panel.level(threshold, RED, f"p = {words.p_value(threshold)}")
+    axes = Axes.of_p_values(drawing, (62, 36, WIDTH - 14, 312), genome.limits, most, knee=20)
+    genome.scatter(axes, track)
+    axes.level(threshold, RED, f"p = {words.p_value(threshold)}")
     members = (genome.x(track, loci.members), track.value[loci.members])
-    panel.cloud([members], "#f4a259", 4.5)
+    axes.cloud([members], "#f4a259", 4.5)
     leads = loci.leads[:_TIPS] if len(loci) else track.strongest(track.described)[:1]
     x, y = genome.x(track, leads), track.value[leads]
     if len(loci):
-        panel.dots(x, y, ORANGE, 6.5, "#ffffff")
+        axes.dots(x, y, ORANGE, 6.5, "#ffffff")
     for i, variant in enumerate(track.describe(leads)):
-        panel.tip(x[i], y[i], words.association(variant), plot_of.get(int(leads[i]), 0))
-        if i < _LABELS and len(loci) and (abs(panel.x(x[:i]) - panel.x(x[i])) > 20).all():
-            panel.label(x[i], y[i], words.name(variant), members)
-    genome.axis(panel)
+        axes.tip(x[i], y[i], words.association(variant), plot_of.get(int(leads[i]), 0))
+        if i < _LABELS and len(loci) and (abs(axes.x(x[:i]) - axes.x(x[i])) > 20).all():
+            axes.label(x[i], y[i], words.name(variant), members)
+    genome.axis(axes)
     return drawing
 
 
@@ -120,17 +120,17 @@ def qq(trait: str, everything: Quantiles, classes: Mapping[int, Quantiles]) -> D
     drawing.heading(trait, f"λ GC = {everything.lambda_gc:.3f}")
     expected, low, high = null_band(max(2, *(part.n for part in classes.values())))
     most = max(float(everything.observed[0]), high[0])
-    panel = Panel.of_p_values(drawing, (62, 36, 486, 352), (0, 1.04 * expected[0]), most, knee=8)
-    panel.band(expected, low, high, "#e3e7ee")
-    panel.lines(expected, expected, AXIS, 1)
+    axes = Axes.of_p_values(drawing, (62, 36, 486, 352), (0, 1.04 * expected[0]), most, knee=8)
+    axes.band(expected, low, high, "#e3e7ee")
+    axes.lines(expected, expected, AXIS, 1)
     for c, part in sorted(classes.items(), key=lambda item: -item[1].n):
-        panel.cloud([(part.expected, part.observed)], MAF_COLOURS[c], 4.5)
+        axes.cloud([(part.expected, part.observed)], MAF_COLOURS[c], 4.5)
     drawing.marks.append(Text(74, 52, "Minor allele frequency", size=11, colour=INK))
     entries = [
         (MAF_COLOURS[c], part.label + f" (λ {part.lambda_gc:.2f})" * part.has_lambda) for c, part in classes.items()
     ]
     drawing.legend(74, 69, entries[::-1], stacked=True)
-    panel.x_axis(f"Expected {P_LABEL}")
+    axes.x_axis(f"Expected {P_LABEL}")
     return drawing
 
 
@@ -141,22 +141,22 @@ def loci_of_traits(traits: Sequence[tuple[str, Sequence[Row]]], spans: Sequence[
         whole[name] = min(first, whole.get(name, (first, last))[0]), max(last, whole.get(name, (first, last))[1])
     drawing, genome = Drawing("The loci of each trait", WIDTH, 84 + 22 * len(traits)), GenomeAxis(whole)
     left = 30 + 6.6 * max(len(short(name)) for name, _ in traits)
-    panel = Panel(drawing, (left, 36, WIDTH - 14, drawing.height - 48), genome.limits, (len(traits) - 0.5, -0.5))
+    axes = Axes(drawing, (left, 36, WIDTH - 14, drawing.height - 48), genome.limits, (len(traits) - 0.5, -0.5))
     for name in list(genome.offset)[::2]:
         first, last = np.add(whole[name], genome.offset[name])
-        panel.fill([first, last, last, first], np.repeat(panel.y_limits, 2), _SHADE)
+        axes.fill([first, last, last, first], np.repeat(axes.y_limits, 2), _SHADE)
     sizes = ((0, 5, "#f4a259"), (12, 8, ORANGE), (30, 12, RED))
     for row, (trait, leads) in enumerate(traits):
-        panel.lines(genome.limits, row, GRID, 1)
-        drawing.marks.append(Text(left - 8, float(panel.y(row)) + 4, short(trait), "end", 11, INK))
+        axes.lines(genome.limits, row, GRID, 1)
+        drawing.marks.append(Text(left - 8, float(axes.y(row)) + 4, short(trait), "end", 11, INK))
         placed = [lead for lead in leads if lead["base_pair_location"] > 0]
         x = np.array([genome.offset[plain(lead["chromosome"])] + lead["base_pair_location"] for lead in placed])
         kind = np.digitize([lead["neg_log_10_p_value"] for lead in placed], [least for least, *_ in sizes[1:]])
         for k, (_, size, colour) in enumerate(sizes):
-            panel.dots(x[kind == k], row, colour, size, "#ffffff")
+            axes.dots(x[kind == k], row, colour, size, "#ffffff")
         for at, lead in zip(x[:50], placed, strict=False):
-            panel.tip(at, row, f"{trait}\n{words.association(lead)}")
+            axes.tip(at, row, f"{trait}\n{words.association(lead)}")
     labels = ("significant", "p < 10⁻¹²", "p < 10⁻³⁰")
     drawing.legend(left, 22, [(colour, label) for (*_, colour), label in zip(sizes, labels, strict=True)])
-    genome.axis(panel)
+    genome.axis(axes)
     return drawing

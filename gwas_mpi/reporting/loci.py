@@ -6,13 +6,13 @@ from typing import Protocol
 import numpy as np
 
 from gwas_mpi.backend.base import Backend
-from gwas_mpi.clumping import Correlations, clump
 from gwas_mpi.reporting.track import Track
+from gwas_mpi.structure.clumping import Correlations, clump
 
 _NOWHERE = -(2**50)
 
 
-class Linkage(Protocol):
+class LdReference(Protocol):
     """The genotypes that LD is measured in."""
 
     backend: Backend
@@ -50,7 +50,7 @@ def default_window(track: Track) -> int:
     return int(np.clip(round(50 * track.spacing, -6), 10**6, 10**7))
 
 
-def find_loci(track: Track, threshold: float, least_r2: float, window: int, linkage: Linkage | None) -> Loci:
+def find_loci(track: Track, threshold: float, least_r2: float, window: int, linkage: LdReference | None) -> Loci:
     """Clumps the variants whose value reaches `threshold`. Those without genotypes go by distance alone."""
     hits = track.strongest(np.flatnonzero(track.value >= threshold))
     chromosome, position, lead = track.chromosome(hits), track.position(hits), np.full(len(hits), -1)
@@ -70,13 +70,13 @@ def find_loci(track: Track, threshold: float, least_r2: float, window: int, link
     return Loci(hits[leads], hits, locus, by_ld, start, end)
 
 
-def r2_with(linkage: Linkage, variant: int, others: np.ndarray) -> np.ndarray:
+def r2_with(linkage: LdReference, variant: int, others: np.ndarray) -> np.ndarray:
     rows = linkage.read(np.append(others, variant))
     return Correlations(linkage.backend, rows, linkage.n_samples).squared(len(others), np.arange(len(others)))
 
 
 def _adopt_unplaced(
-    lead: np.ndarray, chromosome: np.ndarray, placed: np.ndarray, variants: np.ndarray, r2: float, linkage: Linkage
+    lead: np.ndarray, chromosome: np.ndarray, placed: np.ndarray, variants: np.ndarray, r2: float, linkage: LdReference
 ) -> None:
     """A clump of unplaced variants joins the placed lead of its chromosome that it is most in LD with, if any."""
     leads = np.flatnonzero(lead == np.arange(len(lead)))

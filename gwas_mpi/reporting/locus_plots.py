@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gwas_mpi.io import chromosomes
+from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.reporting import words
+from gwas_mpi.reporting.axes import Axes, padded, ticks
 from gwas_mpi.reporting.drawing import BLUE, GREY, INK, PALE_BLUE, RED, SERIES, WIDTH, Drawing, Text, short
-from gwas_mpi.reporting.panel import Panel, padded, ticks
 from gwas_mpi.reporting.regions import Region
 from gwas_mpi.reporting.track import Row, Track
 
@@ -36,32 +36,32 @@ def locus_plot(
     right = 740 if region.sets or means is not None else WIDTH - 14
     x, y = track.position(rows) / 1e6, track.value[rows]
     limits = padded([x[0], x[-1]] if len(x) > 1 else [region.start / 1e6, region.end / 1e6], 0.02)
-    panel = Panel.of_p_values(drawing, (62, 56, right, 292), limits, max(float(y.max()), threshold))
-    panel.level(threshold, RED)
+    axes = Axes.of_p_values(drawing, (62, 56, right, 292), limits, max(float(y.max()), threshold))
+    axes.level(threshold, RED)
     kind = np.where(np.isnan(r2), -1, np.digitize(r2, (0.2, 0.4, 0.6, 0.8)))
     size = 7 if len(x) < 400 else 5
-    panel.cloud([(x[kind < 0], y[kind < 0])], GREY if (kind >= 0).any() else PALE_BLUE, size)
-    panel.cloud([(x[kind == 0], y[kind == 0])], _LD_COLOURS[0], size - 1)
+    axes.cloud([(x[kind < 0], y[kind < 0])], GREY if (kind >= 0).any() else PALE_BLUE, size)
+    axes.cloud([(x[kind == 0], y[kind == 0])], _LD_COLOURS[0], size - 1)
     for k, colour in enumerate(_LD_COLOURS[1:], 1):
-        panel.dots(x[kind == k], y[kind == k], colour, size, "#ffffff")
+        axes.dots(x[kind == k], y[kind == k], colour, size, "#ffffff")
     if (kind >= 0).any():
         drawing.marks.append(Text(62, 44, "r² with ◆", size=11, colour=INK))
         drawing.legend(
             122, 44, [*zip(_LD_COLOURS, _LD_LABELS, strict=True), *[(GREY, "unknown")] * int(kind.min() < 0)]
         )
-    panel.diamond(x[region.centre - rows.start], y[region.centre - rows.start], _CENTRE)
-    panel.label(x[region.centre - rows.start], y[region.centre - rows.start], centre)
+    axes.diamond(x[region.centre - rows.start], y[region.centre - rows.start], _CENTRE)
+    axes.label(x[region.centre - rows.start], y[region.centre - rows.start], centre)
     named = track.described[slice(*np.searchsorted(track.described, [rows.start, rows.stop]))]
     named = np.union1d(track.strongest(named)[:_TIPS], region.leads[:_TIPS]).astype(int)
     for row, variant in zip(named.tolist(), track.describe(named), strict=True):
         i = row - rows.start
-        panel.tip(x[i], y[i], words.association(variant) + (f"\nr² = {r2[i]:.2f}" if kind[i] >= 0 else ""))
+        axes.tip(x[i], y[i], words.association(variant) + (f"\nr² = {r2[i]:.2f}" if kind[i] >= 0 else ""))
         if row in region.leads[:4] and row != region.centre:
-            panel.label(x[i], y[i], words.name(variant), (x, y))
+            axes.label(x[i], y[i], words.name(variant), (x, y))
     if pips and has_pips:
-        panel.x_axis("", [])
-        panel = _pips(drawing, (62, 336, right, 452), limits, pips, mapped, region)
-    panel.x_axis(f"Chromosome {short(name)} (Mb)")
+        axes.x_axis("", [])
+        axes = _pips(drawing, (62, 336, right, 452), limits, pips, mapped, region)
+    axes.x_axis(f"Chromosome {short(name)} (Mb)")
     if means is not None:
         _means(drawing, (830, 56, WIDTH - 14, 292 if not region.sets else 260), means, region.variant, binary)
     if region.sets:
@@ -71,49 +71,49 @@ def locus_plot(
 
 def _pips(
     drawing: Drawing, box: tuple[int, ...], limits: tuple[float, float], pips: Track, rows: slice, region: Region
-) -> Panel:
-    panel, entries = Panel(drawing, box, limits, (0, 1.05)), []
-    panel.y_axis("PIP", ticks(0, 1, 2))
+) -> Axes:
+    axes, entries = Axes(drawing, box, limits, (0, 1.05)), []
+    axes.y_axis("PIP", ticks(0, 1, 2))
     x = pips.position(rows) / 1e6
-    panel.cloud([(x[inside := (limits[0] <= x) & (x <= limits[1])], pips.value[rows][inside])], GREY, 5)
+    axes.cloud([(x[inside := (limits[0] <= x) & (x <= limits[1])], pips.value[rows][inside])], GREY, 5)
     for k, one in enumerate(region.sets):
         colour = SERIES[k % len(SERIES)]
         x, y = np.array([(member["base_pair_location"] / 1e6, member["pip"]) for member in one.members]).T
         shown = np.flatnonzero((limits[0] <= x) & (x <= limits[1]))
-        panel.lines(x[shown, None], y[shown, None] * [0, 1], colour, 1.2)
-        panel.dots(x[shown], y[shown], colour, 7, "#ffffff")
+        axes.lines(x[shown, None], y[shown, None] * [0, 1], colour, 1.2)
+        axes.dots(x[shown], y[shown], colour, 7, "#ffffff")
         size = f"{one.summary['size']:,}" + ", no position" * bool(x.max() <= 0)
         entries.append((colour, f"{short(words.name(one.members[0]), 16)} ({size})"))
         for i in shown[:_TIPS]:
-            panel.tip(x[i], y[i], f"{words.name(one.members[i])}\n{words.place(one.members[i])}\nPIP = {y[i]:.3f}")
+            axes.tip(x[i], y[i], f"{words.name(one.members[i])}\n{words.place(one.members[i])}\nPIP = {y[i]:.3f}")
     heading = "Credible sets (size)" if entries else "No credible set"
     drawing.marks.append(Text(box[0], box[1] - 12, heading, size=11, colour=INK))
     drawing.legend(box[0] + 116, box[1] - 12, entries[:3] + [(GREY, f"{len(entries) - 3} more")] * (len(entries) > 3))
-    return panel
+    return axes
 
 
 def _means(drawing: Drawing, box: tuple[int, ...], means: np.ndarray, variant: Row, binary: bool) -> None:
     counts, mean, half = means[0], means[1] * (100 if binary else 1), 1.96 * means[2] * (100 if binary else 1)
-    panel = Panel(drawing, box, (-0.5, 2.5), padded(np.concatenate([mean - half, mean + half])))
-    panel.y_axis("Cases (%), adjusted" if binary else "Mean of the trait, adjusted")
+    axes = Axes(drawing, box, (-0.5, 2.5), padded(np.concatenate([mean - half, mean + half])))
+    axes.y_axis("Cases (%), adjusted" if binary else "Mean of the trait, adjusted")
     x, known = np.arange(3), ~np.isnan(mean)
     if known.sum() > 1:
-        panel.lines(x[known], mean[known], PALE_BLUE)
-    panel.lines(x[:, None], np.stack([mean - half, mean + half], axis=1), BLUE, 2)
-    panel.dots(x, mean, _CENTRE, 9, "#ffffff")
+        axes.lines(x[known], mean[known], PALE_BLUE)
+    axes.lines(x[:, None], np.stack([mean - half, mean + half], axis=1), BLUE, 2)
+    axes.dots(x, mean, _CENTRE, 9, "#ffffff")
     ref, alt = short(variant["other_allele"], 4), short(variant["effect_allele"], 4)
-    panel.x_axis("", list(enumerate((f"{ref}/{ref}", f"{ref}/{alt}", f"{alt}/{alt}"))))
+    axes.x_axis("", list(enumerate((f"{ref}/{ref}", f"{ref}/{alt}", f"{alt}/{alt}"))))
     drawing.marks.append(Text(box[0], box[1] - 12, "By genotype at ◆ (95% CI)", size=11, colour=INK))
-    drawing.marks += [Text(float(panel.x(k)), box[3] + 36, f"n = {counts[k]:,.0f}", "middle", 10) for k in range(3)]
+    drawing.marks += [Text(float(axes.x(k)), box[3] + 36, f"n = {counts[k]:,.0f}", "middle", 10) for k in range(3)]
 
 
 def _posterior(drawing: Drawing, box: tuple[int, ...], region: Region, binary: bool) -> None:
     leads = [one.members[0] for one in region.sets]
     effects = np.array([(0, lead["heterozygote_effect"], lead["homozygote_effect"]) for lead in leads], float)
-    panel = Panel(drawing, box, (-0.5, 2.5), padded(effects.ravel(), 0.12))
-    panel.y_axis("Log odds" if binary else "Effect")
+    axes = Axes(drawing, box, (-0.5, 2.5), padded(effects.ravel(), 0.12))
+    axes.y_axis("Log odds" if binary else "Effect")
     for k, effect in enumerate(effects):
-        panel.lines(np.arange(3), effect, SERIES[k % len(SERIES)], 2)
-        panel.dots(np.arange(3), effect, SERIES[k % len(SERIES)], 7, "#ffffff")
-    panel.x_axis("Effect alleles", list(enumerate("012")))
+        axes.lines(np.arange(3), effect, SERIES[k % len(SERIES)], 2)
+        axes.dots(np.arange(3), effect, SERIES[k % len(SERIES)], 7, "#ffffff")
+    axes.x_axis("Effect alleles", list(enumerate("012")))
     drawing.marks.append(Text(box[0], box[1] - 12, "Fitted effect of each set's lead", size=11, colour=INK))

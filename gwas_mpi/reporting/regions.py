@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gwas_mpi.backend.layout import unpack
-from gwas_mpi.io import chromosomes
-from gwas_mpi.reporting.loci import Linkage, Loci, r2_with
+from gwas_mpi.io.tables import chromosomes
+from gwas_mpi.reporting.loci import LdReference, Loci, r2_with
 from gwas_mpi.reporting.track import HASH_BITS, Row, Track
 
 LEAST_GROUP = 5
@@ -81,7 +81,7 @@ def choose_regions(track: Track, loci: Loci | None, sets: list[CredibleSet], win
     return regions
 
 
-def region_r2(track: Track, region: Region, linkage: Linkage | None, most: int) -> np.ndarray:
+def region_r2(track: Track, region: Region, linkage: LdReference | None, most: int) -> np.ndarray:
     """Of each variant in the region with its centre, or NaN. Only the `most` strongest are read."""
     rows = track.between(region.chromosome, region.start, region.end)
     r2 = np.full(rows.stop - rows.start, np.nan)

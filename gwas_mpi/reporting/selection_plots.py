@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from gwas_mpi.reporting import words
+from gwas_mpi.reporting.axes import Axes, padded
 from gwas_mpi.reporting.drawing import (
     AXIS,
     BLUE,
@@ -22,7 +23,6 @@ from gwas_mpi.reporting.drawing import (
     short,
 )
 from gwas_mpi.reporting.genome_plots import GenomeAxis
-from gwas_mpi.reporting.panel import Panel, padded
 from gwas_mpi.reporting.track import Row, Track
 
 _PATHS, _TIPS, _INTERVALS = 120, 200, 12
@@ -47,9 +47,9 @@ def lasso_path(trait: str, steps: Sequence[Row], effects: pa.Table, key: np.ndar
     marked = [(np.log10(m) + e, f"{m * 10.0**e:g}") for e in range(-12, 12) for m in (1, 2, 5)][::-1]
     marked = [tick for tick in marked if limits[1] <= tick[0] <= limits[0]]
     marked = marked if len(marked) > 1 else [(at, f"{10**at:.3g}") for at in dict.fromkeys((x[0], x[-1]))]
-    panel = Panel(drawing, (70, 40, 560, 322), limits, padded(np.append(paths, 0)))
-    panel.y_axis("Effect per allele")
-    draw = panel.lines if len(x) > 1 else lambda x, y, colour, width: panel.dots(x, y, colour, 4 * width)
+    axes = Axes(drawing, (70, 40, 560, 322), limits, padded(np.append(paths, 0)))
+    axes.y_axis("Effect per allele")
+    draw = axes.lines if len(x) > 1 else lambda x, y, colour, width: axes.dots(x, y, colour, 4 * width)
     draw(x, paths[len(SERIES) :], GREY, 1)
     names = [words.name(row) for row in effects.take(first[order[: len(SERIES)]]).to_pylist()]
     for path, colour in reversed(list(zip(paths, SERIES, strict=False))):
@@ -59,19 +59,19 @@ def lasso_path(trait: str, steps: Sequence[Row], effects: pa.Table, key: np.ndar
     error, spread = _column(steps, "cv_error"), _column(steps, "cv_standard_error")
     if (known := np.isfinite(error + spread)).any():
         low, high, y = (error - spread)[known], (error + spread)[known], error
-        side = Panel(drawing, (776, 40, WIDTH - 14, 322), limits, padded(np.append(low, high), 0.1))
+        side = Axes(drawing, (776, 40, WIDTH - 14, 322), limits, padded(np.append(low, high), 0.1))
         side.y_axis("Cross-validated loss, ± 1 s.e.")
         side.band(x[known], low, high, "#dde6f3")
     else:
         y, known = _column(steps, "n_active"), np.ones(len(x), bool)
-        side = Panel(drawing, (776, 40, WIDTH - 14, 322), limits, (0, 1.1 * max(y.max(), 5)))
+        side = Axes(drawing, (776, 40, WIDTH - 14, 322), limits, (0, 1.1 * max(y.max(), 5)))
         side.y_axis("Active variants")
     if known.sum() > 1:
         side.lines(x[known], y[known], BLUE, 2)
     side.dots(x[chosen], y[chosen], RED, 8, "#ffffff")
     for i in np.flatnonzero(known).tolist():
         side.tip(x[i], y[i], f"λ = {steps[i]['lambda']:.3g}\n{words.counted(steps[i]['n_active'], 'variant')}")
-    for each in (panel, side):
+    for each in (axes, side):
         each.upright(x[chosen], RED, "chosen")
         each.x_axis("Penalty λ", marked)
     return drawing
@@ -81,25 +81,25 @@ def selection(trait: str, track: Track, summary: Row) -> Drawing:
     drawing, genome = Drawing(f"Selection probabilities of {trait}", WIDTH, 330), GenomeAxis.of(track)
     stable = words.counted(summary["n_stable"], "stable variant")
     drawing.heading(trait, f"{stable} in {summary['replicates']:,} half-samples")
-    panel = Panel(drawing, (62, 52, WIDTH - 14, 282), genome.limits, (0, 1.1))
-    panel.y_axis("Selection probability")
+    axes = Axes(drawing, (62, 52, WIDTH - 14, 282), genome.limits, (0, 1.1))
+    axes.y_axis("Selection probability")
     rows = track.strongest(track.described)[:_TIPS]
     variants, x, y = track.describe(rows), genome.x(track, rows), track.value[rows]
     clump, passed = _column(variants, "clump_probability"), _column(variants, "stable") > 0
     higher = (clump > y + 0.02) & np.array([variant["clump"] == variant["rsid"] for variant in variants], bool)
-    panel.lines(x[higher, None], np.stack([y, clump], axis=1)[higher], GREY, 1)
-    panel.dots(x[higher], clump[higher], "#ffffff", 4, AXIS)
-    genome.scatter(panel, track, 4.5)
+    axes.lines(x[higher, None], np.stack([y, clump], axis=1)[higher], GREY, 1)
+    axes.dots(x[higher], clump[higher], "#ffffff", 4, AXIS)
+    genome.scatter(axes, track, 4.5)
     if summary["threshold"] is not None and summary["threshold"] <= 1:
-        panel.level(summary["threshold"], RED, f"threshold {summary['threshold']:.2f}")
-    panel.dots(x[passed], y[passed], ORANGE, 7, "#ffffff")
+        axes.level(summary["threshold"], RED, f"threshold {summary['threshold']:.2f}")
+    axes.dots(x[passed], y[passed], ORANGE, 7, "#ffffff")
     for i, variant in enumerate(variants):
         text = f"selected in {y[i]:.0%}\nits clump in {words.number(clump[i], '.0%')}"
-        panel.tip(x[i], y[i], f"{words.name(variant)}\n{words.place(variant)}\n{text}")
+        axes.tip(x[i], y[i], f"{words.name(variant)}\n{words.place(variant)}\n{text}")
         if passed[i] and i < 12:
-            panel.label(x[i], y[i], words.name(variant))
+            axes.label(x[i], y[i], words.name(variant))
     drawing.legend(62, 42, [(ORANGE, "stable"), (BLUE, "other variants"), (GREY, "any variant of its LD clump")])
-    genome.axis(panel)
+    genome.axis(axes)
     return drawing
 
 
@@ -109,13 +109,13 @@ def permutation_null(trait: str, maxima: np.ndarray, thresholds: Sequence[Row]) 
     levels = [row for row in thresholds if row["alpha"] in (0.05, 0.01) and np.isfinite(row["threshold"] or np.nan)]
     limits = padded([*maxima, *(row["threshold"] for row in levels)], 0.06)
     counts, edges = np.histogram(maxima, int(np.clip(1.2 * np.sqrt(len(maxima)), 8, 50)), limits)
-    panel = Panel(drawing, (62, 40, 606, 272), limits, (0, max(1.15 * counts.max(), 5)))
-    panel.y_axis("Permutations")
+    axes = Axes(drawing, (62, 40, 606, 272), limits, (0, max(1.15 * counts.max(), 5)))
+    axes.y_axis("Permutations")
     corners = edges[:-1, None] + (edges[1] - edges[0]) * np.array([0.05, 0.05, 0.95, 0.95])
-    panel.fill(corners, counts[:, None] * np.array([0, 1, 1, 0]), PALE_BLUE)
+    axes.fill(corners, counts[:, None] * np.array([0, 1, 1, 0]), PALE_BLUE)
     for row, level in enumerate(levels):
-        panel.upright(level["threshold"], (RED, MUTED)[row], f"{level['alpha']:.0%}: {level['threshold']:.3g}", row)
-    panel.x_axis(f"The genome's largest {'|z|' if thresholds[0]['statistic'] == 'score' else 'entry λ'}")
+        axes.upright(level["threshold"], (RED, MUTED)[row], f"{level['alpha']:.0%}: {level['threshold']:.3g}", row)
+    axes.x_axis(f"The genome's largest {'|z|' if thresholds[0]['statistic'] == 'score' else 'entry λ'}")
     return drawing
 
 
@@ -126,13 +126,13 @@ def bootstrap_intervals(trait: str, variants: Sequence[Row], summary: Row) -> Dr
     drawing.heading(trait, f"{summary['level']:.0%} intervals of {summary['replicates']:,} resamples")
     ends, y = np.stack([_column(rows, "ci_lower"), _column(rows, "ci_upper")], axis=1), np.arange(len(rows))
     limits = padded([0, *ends.ravel(), *_column(rows, "beta")])
-    panel = Panel(drawing, (140, 50, 545, drawing.height - 48), limits, (len(rows) - 0.5, -0.5))
-    panel.y_axis("", [(i, short(words.name(row), 18)) for i, row in enumerate(rows)])
-    panel.upright(0, AXIS)
-    panel.lines(ends, y[:, None], PALE_BLUE, 4)
-    panel.dots(_column(rows, "beta"), y, BLUE, 7, "#ffffff")
+    axes = Axes(drawing, (140, 50, 545, drawing.height - 48), limits, (len(rows) - 0.5, -0.5))
+    axes.y_axis("", [(i, short(words.name(row), 18)) for i, row in enumerate(rows)])
+    axes.upright(0, AXIS)
+    axes.lines(ends, y[:, None], PALE_BLUE, 4)
+    axes.dots(_column(rows, "beta"), y, BLUE, 7, "#ffffff")
     drawing.marks.append(Text(606, 44, "Selected", "end", 11, INK))
-    for at, row in zip(panel.y(y).tolist(), rows, strict=True):
+    for at, row in zip(axes.y(y).tolist(), rows, strict=True):
         drawing.marks.append(Text(606, at + 4, f"{row['selection_frequency']:.0%}", "end", 11))
-    panel.x_axis("The lasso's effect per allele")
+    axes.x_axis("The lasso's effect per allele")
     return drawing

@@ -5,10 +5,10 @@ from statistics import NormalDist
 
 import numpy as np
 
-from gwas_mpi.covariates import orthonormal_basis, project_out, with_intercept
-from gwas_mpi.logistic import expit, fit_logistic
+from gwas_mpi.core.covariates import orthonormal_basis, project_out, with_intercept
+from gwas_mpi.core.logistic import expit, fit_logistic
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.reporting.track import MAF_LABELS, Track
-from gwas_mpi.traits import Trait
 
 TAIL = 4
 """The -log10 p at which a tail is counted."""

@@ -5,7 +5,7 @@ import math
 import numba
 import numpy as np
 
-from gwas_mpi.backend.base import AdamState, Backend, Digits, SweepModels, SweepVariants, Update, digit_limit
+from gwas_mpi.backend.base import AdamState, Backend, Int8Rows, SweepModels, SweepVariants, Update, digit_limit
 from gwas_mpi.backend.cpu import bits as bit_kernels
 from gwas_mpi.backend.cpu import pairs as pair_kernels
 from gwas_mpi.backend.cpu import products, stochastic
@@ -47,12 +47,12 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
         bit_kernels.count_codes(codes.view(np.uint64), words, np.bitwise_count(words).sum(1, np.int64), counts)
         return counts
 
-    def quantize(self, rows: Array, n_slices: int, weights: Array, weight_of_row: Array) -> Digits:
+    def quantize(self, rows: Array, n_slices: int, weights: Array, weight_of_row: Array) -> Int8Rows:
         n_rows, n_padded = rows.shape
         digits = aligned_empty((n_rows, n_slices, n_padded), np.int8)
         scale, total = np.empty(n_rows, np.float32), np.empty(n_rows, np.int64)
         products.quantize(rows, weights, weight_of_row, float(digit_limit(n_slices)), digits, scale, total)
-        return Digits(digits.reshape(-1, n_padded), scale, total)
+        return Int8Rows(digits.reshape(-1, n_padded), scale, total)
 
     def expand(self, codes: Array, tables: Array, mask: Array) -> Array:
         digits = aligned_empty((len(codes), len(mask)), np.int8)
@@ -91,7 +91,7 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
     def sweep(
         self,
         sums: Array,
-        residuals: Digits,
+        residuals: Int8Rows,
         correlation: Array,
         variants: SweepVariants,
         models: SweepModels,

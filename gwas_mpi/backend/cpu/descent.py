@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gwas_mpi.backend.base import Digits
+from gwas_mpi.backend.base import Int8Rows
 from gwas_mpi.backend.cpu import greedy, screen, working
 from gwas_mpi.backend.descent import DescentKernels, Quadratics, Responses, Screened, WorkingSets
 from gwas_mpi.backend.layout import Array
@@ -43,7 +43,7 @@ class CpuDescent(DescentKernels):
         greedy.descend(*problems, models, settings, state, max_updates)
 
     def screen(
-        self, sums: Array, missed: Array, residuals: Digits, variants: Screened, floors: Array
+        self, sums: Array, missed: Array, residuals: Int8Rows, variants: Screened, floors: Array
     ) -> tuple[np.ndarray, np.ndarray]:
         scores, about = np.empty((len(floors), len(variants.shares)), np.float32), variants.about.T.copy()
         screen.screen(sums, missed, residuals.scale, residuals.total, about, *variants[1:], floors, scores)

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from gwas_mpi.backend.cpu.lanes import exp, fill, fma, load, maximum, store
-from gwas_mpi.options.finemapping import MAX_LAYERS, MAX_WIDTH
+from gwas_mpi.limits import MAX_LAYERS, MAX_WIDTH
 
 # Rows of the scratch array: the units' values at x = -1, 0 and 1, the derivatives in their inputs, the drawn weights,
 # their standard deviations, and each lane's gradient in the shared parameters.

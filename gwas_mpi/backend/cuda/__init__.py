@@ -9,7 +9,7 @@ from gwas_mpi.backend.base import (
     ADAM_DECAYS,
     AdamState,
     Backend,
-    Digits,
+    Int8Rows,
     Residuals,
     SweepBlock,
     SweepModels,
@@ -47,16 +47,16 @@ class CudaBackend(CudaDosages, CudaDescent, CudaNetworks, Backend):
         self._launch("count_codes", "count_codes", grid, codes, masks, counts, len(codes), codes.shape[1] // 8)
         return counts
 
-    def quantize(self, rows: Array, n_slices: int, weights: Array, weight_of_row: Array) -> Digits:
+    def quantize(self, rows: Array, n_slices: int, weights: Array, weight_of_row: Array) -> Int8Rows:
         residuals = Residuals(rows, weights, weight_of_row, n_slices)
         digits = self._blank_digits(residuals)
         self._write_digits(residuals, self._find_peaks(residuals), digits)
         return digits
 
-    def _blank_digits(self, residuals: Residuals) -> Digits:
+    def _blank_digits(self, residuals: Residuals) -> Int8Rows:
         n_rows, n_padded = residuals.rows.shape
         digits = self.empty((n_rows * residuals.n_slices, n_padded), np.int8)
-        return Digits(digits, self.empty((n_rows,), np.float32), self.xp.zeros(n_rows, np.int64))
+        return Int8Rows(digits, self.empty((n_rows,), np.float32), self.xp.zeros(n_rows, np.int64))
 
     def _find_peaks(self, residuals: Residuals) -> Array:
         n_rows, n_words = len(residuals.rows), residuals.rows.shape[1] // 16
@@ -64,7 +64,7 @@ class CudaBackend(CudaDosages, CudaDescent, CudaNetworks, Backend):
         self._launch("quantize", "find_peaks", (n_rows, groups(n_words, THREADS)), *residuals[:3], peaks, n_words)
         return peaks
 
-    def _write_digits(self, residuals: Residuals, peaks: Array, out: Digits) -> None:
+    def _write_digits(self, residuals: Residuals, peaks: Array, out: Int8Rows) -> None:
         n_rows, n_words = len(residuals.rows), residuals.rows.shape[1] // 16
         sizes = (n_words, residuals.n_slices, np.float32(digit_limit(residuals.n_slices)))
         grid = (n_rows, groups(n_words, THREADS))
@@ -120,7 +120,7 @@ class CudaBackend(CudaDosages, CudaDescent, CudaNetworks, Backend):
     def sweep(
         self,
         sums: Array,
-        residuals: Digits,
+        residuals: Int8Rows,
         correlation: Array,
         variants: SweepVariants,
         models: SweepModels,

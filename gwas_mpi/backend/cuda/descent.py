@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gwas_mpi.backend.base import Digits
+from gwas_mpi.backend.base import Int8Rows
 from gwas_mpi.backend.cuda.launcher import THREADS, Launcher, groups
 from gwas_mpi.backend.descent import DescentKernels, Quadratics, Responses, Screened, WorkingSets
 from gwas_mpi.backend.layout import Array
@@ -50,7 +50,7 @@ class CudaDescent(Launcher, DescentKernels):
         self._launch("greedy", "descend", (len(models),), *arrays, n_coordinates, max_updates)
 
     def screen(
-        self, sums: Array, missed: Array, residuals: Digits, variants: Screened, floors: Array
+        self, sums: Array, missed: Array, residuals: Int8Rows, variants: Screened, floors: Array
     ) -> tuple[np.ndarray, np.ndarray]:
         xp, n_rows, n_groups = self.xp, len(floors), len(variants.shares)
         cells, scores = xp.empty((n_rows * n_groups,), np.int32), xp.empty((n_rows * n_groups,), np.float32)

@@ -1,0 +1,43 @@
+"""`convert`: writes the genotype store."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from gwas_mpi.backend.layout import LEVEL
+from gwas_mpi.errors import GwasError
+from gwas_mpi.io.genotypes import store
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.genotypes.subset import SampleSubset
+from gwas_mpi.runtime.output import fingerprint
+from gwas_mpi.runtime.session import Session
+
+
+def convert_genotypes(session: Session, files: GenotypeFiles, rounding: bool) -> Path:
+    step, everyone = fingerprint(files.paths, *files.settings), SampleSubset(np.ones(len(files.samples), bool))
+    session.output.claim([store.NAME], step)
+    session.note_inputs(files.paths)
+    session.count({"samples": len(files.samples), "variants": len(files.variants)})
+
+    def runs() -> Iterator[np.ndarray]:
+        for done, index in files.batches(np.arange(len(files.variants)), everyone):
+            if files.has_dosages and not rounding:
+                _refuse_fractions(files, index, everyone)
+            yield files.read(index, everyone)
+            session.progress.update(done, 1)
+
+    with session.output.staging(step) as folder, session.progress.stage("Converting genotypes"):
+        if session.ranks.rank == 0:
+            store.write_store(folder / store.NAME, files.samples, files.variants, runs())
+    return session.output.path / store.NAME
+
+
+def _refuse_fractions(files: GenotypeFiles, index: np.ndarray, everyone: SampleSubset) -> None:
+    for run in np.array_split(index, 16):
+        levels = files.read_dosages(run, everyone).levels
+        if len(uncertain := run[((levels > 0) & (levels != LEVEL) & (levels != 2 * LEVEL)).any(axis=1)]):
+            raise GwasError(
+                f"{files.variants.rsid[uncertain[0]]} has fractional dosages, but a store holds hard calls; pass "
+                "--hard-calls to round them, which suits `fit`, and give `test` the original files"
+            )

@@ -1,0 +1,102 @@
+"""`lasso`: one lambda, a path, or cross-validation."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gwas_mpi.commands.frames import TraitTables
+from gwas_mpi.commands.per_trait import Analysis, TraitJob
+from gwas_mpi.io.results import pgs
+from gwas_mpi.montecarlo.validation import Validation, cross_validate
+from gwas_mpi.options import parse
+from gwas_mpi.options.penalised import LassoPath
+from gwas_mpi.penalised import problem
+from gwas_mpi.penalised.problem import Fit, TraitError
+from gwas_mpi.penalised.solver import solve
+from gwas_mpi.runtime.session import Session, open_session
+
+log = logging.getLogger(__name__)
+SUFFIXES = TABLE, PATH, COVARIATES, WEIGHTS = (
+    ".lasso.tsv.gz",
+    ".lasso.path.tsv",
+    ".lasso.covariates.tsv",
+    ".lasso" + pgs.SUFFIX,
+)
+_USUAL_ACTIVE = 200
+
+
+@dataclass(frozen=True)
+class LassoResult(TraitTables):
+    tables: dict[str, Path]
+    """Each trait's non-zero effects, at every lambda."""
+    paths: dict[str, Path]
+    """One row a lambda."""
+    covariates: dict[str, Path]
+    weights: dict[str, Path]
+    """The chosen lambda's effects, for `score`."""
+    failed: dict[str, str]
+    """Why a trait has no tables, or has tables that stop short or did not converge."""
+
+
+def lasso(**options: Any) -> LassoResult:
+    """Fits each trait's lasso over all variants. Needs `geno`, `pheno` and `out`; `--lambda` is `lambda_`."""
+    source, tables, filters, candidates, relatives, path, common = groups = parse("lasso", options)
+    with open_session("lasso", common, *groups[:-1]) as session:
+        analysis = Analysis(session, source, filters, candidates, relatives)
+        study = analysis.read_study(tables)
+        analysis.use([], path)
+        files = analysis.run(study, SUFFIXES, lambda job: _fit_path(session, job, path), relatives=path.cv > 0)
+        return LassoResult(files[TABLE], files[PATH], files[COVARIATES], files[WEIGHTS], analysis.failed)
+
+
+def _fit_path(session: Session, job: TraitJob, options: LassoPath) -> str | None:
+    subject, validation = job.subject, None
+    if options.lambda_:
+        fit = Fit(lambdas=sorted(set(options.lambda_), reverse=True))
+    else:
+        max_active = options.max_active or (None if options.cv else _USUAL_ACTIVE)
+        shares = np.geomspace(1, options.lambda_ratio, options.n_lambdas).tolist()
+        fit = Fit(lambdas=shares, relative=True, max_active=max_active)
+    with session.progress.stage("Fitting the lasso"):
+        if not options.cv:
+            path = solve(subject.regression, [fit])[0]
+        elif len(subject.families) < options.cv:
+            raise TraitError(f"its {len(subject.families)} families are too few for {options.cv} folds")
+        else:
+            path, validation = cross_validate(subject, fit, options.cv, session.progress)
+    if not path.points:
+        raise TraitError(path.cut_short)
+    chosen = validation.best(options.cv_rule == "1se") if validation else len(path.points) - 1
+    point, name = path.points[chosen], subject.trait.name
+    log.info("%s: %d active variants at lambda %.6g", name, len(point.variants), point.lambda_)
+    if validation and 0 < validation.best() == np.isfinite(validation.error).sum() - 1:
+        log.warning("%s: the cross-validated error is still falling where the path ends", name)
+    converged = np.array([point.converged for point in path.points]) & (validation.converged if validation else True)
+    _write(job, path, validation, converged, chosen)
+    if path.cut_short:
+        return f"its path stops short: {path.cut_short}"
+    return None if converged.all() else f"its fit did not converge at {(~converged).sum()} lambda(s)"
+
+
+def _write(
+    job: TraitJob, path: problem.Path, validation: Validation | None, converged: np.ndarray, chosen: int
+) -> None:
+    points, steps = path.points, np.arange(1, len(path.points) + 1)
+    lambdas, sizes = np.array([point.lambda_ for point in points]), np.array([len(point.beta) for point in points])
+    variants, beta = (np.concatenate([getattr(point, name) for point in points]) for name in ("variants", "beta"))
+    step = steps.repeat(sizes)
+    job.write_variants(TABLE, variants, {"lambda": lambdas.repeat(sizes), "beta": beta, "step": step}, step)
+    job.write_variants(WEIGHTS, points[chosen].variants, {"beta": points[chosen].beta})
+    unknown = np.full(len(points), np.nan)
+    columns = {"step": steps, "lambda": lambdas, "n_active": sizes}
+    columns |= {name: np.array([getattr(point, name) for point in points]) for name in ("loss", "objective")}
+    columns["cv_error"] = validation.error if validation else unknown
+    columns["cv_standard_error"] = validation.standard_error if validation else unknown
+    columns["kkt_violation"] = np.array([point.violation for point in points])
+    job.write_plain(PATH, columns | {"converged": converged.astype(int), "chosen": (steps == chosen + 1).astype(int)})
+    terms, beta = ["(intercept)", *job.covariate_names], np.concatenate([point.covariates for point in points])
+    about = {"step": steps.repeat(len(terms)), "lambda": lambdas.repeat(len(terms))}
+    job.write_plain(COVARIATES, about | {"covariate": terms * len(points), "beta": beta})

@@ -1,0 +1,104 @@
+"""`report`: one page, its figures as files, and the loci, from whatever the output folders hold."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gwas_mpi.errors import GwasError, StoppedError, few
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.results.associations import read_text
+from gwas_mpi.io.results.findings import holds_results
+from gwas_mpi.options import parse
+from gwas_mpi.options.reporting import Reporting
+from gwas_mpi.parallel import Ranks
+from gwas_mpi.reporting.writer import (
+    FIGURES,
+    LOCI,
+    NAMES,
+    PAGE,
+    STEP,
+    ReportWriter,
+    TraitReport,
+    reason_for,
+    summarise,
+)
+from gwas_mpi.runtime.session import Session, open_session
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ReportResult:
+    page: Path
+    loci: Path
+    figures: list[Path]
+    traits: dict[str, TraitReport]
+    failed: dict[str, str]
+    """Why a trait's part of the page is not whole."""
+
+    def to_pandas(self) -> Any:
+        """The loci of all traits."""
+        return read_text(self.loci, "\t").to_pandas()
+
+
+def report(**options: Any) -> ReportResult:
+    """Reports on the folders of `results`, or else on `out`, and writes to `out`."""
+    own, source, common = parse("report", options)
+    for folder in map(Path, own.results or [common.out]):
+        if not holds_results(folder):
+            raise GwasError(f"{folder} holds no results; give the output folder of `run` or of another command")
+    files = GenotypeFiles.of(source) if source.geno else None
+    with open_session("report", common, own, source) as session:
+        return _write_report(session, own, files)
+
+
+def report_on_run(session: Session, files: GenotypeFiles) -> Path | None:
+    """Collective: the default report on a command's output folder. A failure is a warning, and gives None."""
+    if session.task.count > 1:
+        return None
+    try:
+        return _write_report(session, Reporting(), files).page
+    except (GwasError, OSError) as error:
+        # Any other failure than a GwasError may be this rank's alone, with the rest waiting for it.
+        if isinstance(error, StoppedError) or (isinstance(error, OSError) and session.ranks.size > 1):
+            raise
+        log.warning("The tables are whole, but there is no report: %s", error, exc_info=True)
+        return None
+
+
+def _together(ranks: Ranks, work: Callable[[], T]) -> T:
+    """Collective: does work that is not, and stops every rank if it fails on any."""
+    cause = None
+    try:
+        done = work()
+    except StoppedError:
+        raise
+    except Exception as error:
+        cause = error
+    if reasons := [reason for reason in ranks.allgather(cause and reason_for(cause)) if reason]:
+        raise GwasError(reasons[0]) from cause
+    return done
+
+
+def _write_report(session: Session, options: Reporting, files: GenotypeFiles | None) -> ReportResult:
+    ranks, output = session.ranks, session.output
+    output.claim(NAMES, STEP)
+    with session.progress.stage("Making the report"), output.staging(STEP) as folder:
+        writer = _together(ranks, lambda: ReportWriter(session, options, files, folder))
+        chapters = [one for own in ranks.allgather(_together(ranks, writer.write_chapters)) for one in own]
+        _together(ranks, lambda: None if ranks.rank else writer.write_whole(chapters))
+        names = ranks.on_first(lambda: sorted(f"{FIGURES}/{path.name}" for path in (folder / FIGURES).iterdir()))
+        output.claim(names, STEP)
+        _together(ranks, lambda: None if ranks.rank else writer.replace_figures(names))
+    for chapter in chapters:
+        for problem in chapter.problems:
+            log.warning("%s: %s", chapter.name, problem)
+    if flagged := [chapter.name for chapter in chapters if chapter.n_warnings]:
+        log.info("The report has warnings about %s", few(flagged))
+    log.info("The report is %s", output.path / PAGE)
+    failed = {chapter.name: chapter.problems[0] for chapter in chapters if chapter.problems}
+    traits = {chapter.name: summarise(chapter) for chapter in chapters}
+    return ReportResult(output.path / PAGE, output.path / LOCI, [output.path / name for name in names], traits, failed)

@@ -1,0 +1,1 @@
+"""Genotype formats. `source.py` says what a format provides."""

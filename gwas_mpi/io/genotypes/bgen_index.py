@@ -1,0 +1,152 @@
+"""A BGEN file's header, samples and list of variants: from its .bgi if that is current, and else from the file."""
+
+import logging
+import os
+import sqlite3
+import struct
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from gwas_mpi.errors import GwasError
+from gwas_mpi.io.genotypes.source import MAX_SAMPLES
+from gwas_mpi.io.tables.samples import Samples, males
+from gwas_mpi.io.tables.text import first_line, read_columns
+
+log = logging.getLogger(__name__)
+MAX_ALLELE = 2**24
+Entry = tuple[int, int, str, int, str, list[str]]
+"""A variant's first byte, size, chromosome, position, rsid and alleles."""
+_SHORT, _LONG = struct.Struct("<H").unpack_from, struct.Struct("<I").unpack_from
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    size: int
+    first_record: int
+    length: int
+    n_variants: int
+    n_samples: int
+    compression: int
+    """0 for none, 1 for zlib and 2 for zstd."""
+    layout: int
+    has_ids: bool
+
+    @staticmethod
+    def read(path: Path) -> "Header":
+        with path.open("rb") as file:
+            offset, length, n_variants, n_samples, magic = struct.unpack("<4I4s", file.read(20).ljust(20, b"?"))
+            if magic not in (b"bgen", bytes(4)) or not 20 <= length <= offset:
+                raise GwasError(f"{path}: not a BGEN file")
+            file.seek(length)
+            flags, size = int.from_bytes(file.read(4), "little"), path.stat().st_size
+        if flags & 3 == 3 or flags >> 2 & 15 not in (1, 2):
+            raise GwasError(f"{path}: damaged, or not BGEN 1.1 to 1.3 (its flags are {flags:#x})")
+        if not 0 < n_samples <= MAX_SAMPLES or not n_variants:
+            raise GwasError(f"{path}: {n_variants:,} variants of {n_samples:,} samples; the limit is {MAX_SAMPLES:,}")
+        if offset + 4 + 20 * n_variants > size:
+            raise GwasError(f"{path}: truncated; {size:,} bytes cannot hold its {n_variants:,} variants")
+        return Header(path, size, offset + 4, length, n_variants, n_samples, flags & 3, flags >> 2 & 15, flags >= 2**31)
+
+
+def read_samples(header: Header, sample_file: Path | None) -> Samples:
+    """From an Oxford .sample file if there is one, and else those in the BGEN."""
+    if sample_file:
+        names = [name.upper() for name in first_line(sample_file).split()]
+        wanted = [0, int("ID_2" in names[1:2]), *([names.index("SEX")] if "SEX" in names else [])]
+        fid, iid, *sex = read_columns(sample_file, wanted, skip=1)
+        if fid[0].as_py() != "0" or len(iid) - 1 != header.n_samples:
+            raise GwasError(
+                f"{sample_file}: {len(iid) + 1:,} lines, but {header.path.name} needs a header, a line of types that "
+                f"starts with 0, and {header.n_samples:,} samples"
+            )
+        family = fid[1:].to_pylist() if wanted[1] else None
+        return Samples(str(sample_file), iid[1:].to_pylist(), family, males(sex[0][1:]) if sex else None)
+    if not header.has_ids:
+        raise GwasError(f"{header.path} holds no sample IDs; name its .sample file with --sample")
+    with header.path.open("rb") as file:
+        file.seek(4 + header.length)
+        block = file.read(min(header.first_record - 4 - header.length, 8 + 1024 * header.n_samples))
+    try:
+        ids, at = [], 8
+        for _ in range(header.n_samples):
+            start, at = at + 2, at + 2 + _SHORT(block, at)[0]
+            ids.append(block[start:at].decode())
+        if at <= len(block) and _LONG(block, 4)[0] == header.n_samples:
+            return Samples(str(header.path), ids, None)
+    except (struct.error, UnicodeDecodeError):
+        pass
+    raise GwasError(f"{header.path}: its sample IDs are damaged")
+
+
+def _parse(header: Header, handle: int, start: int) -> Entry:
+    size = 256
+    while True:
+        data, at, texts = os.pread(handle, size, start), 4 * (header.layout == 1), []
+        try:
+            for _ in range(3):
+                begin, at = at + 2, at + 2 + _SHORT(data, at)[0]
+                texts.append(data[begin:at])
+            position, n_alleles = _LONG(data, at)[0], 2 if header.layout == 1 else _SHORT(data, at + 4)[0]
+            at, alleles = at + 2 + 2 * header.layout, []
+            for _ in range(n_alleles):
+                begin, at = at + 4, at + 4 + _LONG(data, at)[0]
+                alleles.append(data[begin:at])
+            length = _LONG(data, at)[0] + 4 if header.layout == 2 or header.compression else 6 * header.n_samples
+            if start + at + length <= header.size and n_alleles:
+                return start, at + length, texts[2].decode(), position, texts[1].decode(), [a.decode() for a in alleles]
+        except struct.error:
+            if len(data) == size and at < MAX_ALLELE:
+                size = 2 * max(size, at)
+                continue
+        except UnicodeDecodeError:
+            pass
+        raise GwasError(f"{header.path}: truncated or damaged in the variant at byte {start:,} of {header.size:,}")
+
+
+def entries(header: Header) -> Iterator[Entry]:
+    """Every variant, in file order."""
+    index = next((p for p in (Path(f"{header.path}.bgi"), header.path.with_suffix(".bgi")) if p.is_file()), None)
+    with header.path.open("rb", buffering=0) as file:
+        if index:
+            try:
+                # Immutable, so that no lock or journal is made beside it.
+                with closing(sqlite3.connect(f"{index.resolve().as_uri()}?immutable=1", uri=True)) as database:
+                    if _is_current(database, header, file.fileno()):
+                        yield from _indexed(database, header, file.fileno())
+                        return
+            except sqlite3.Error as error:
+                raise GwasError(
+                    f"{index}: damaged, or not a BGEN index ({error}); delete it, or make it anew"
+                ) from None
+            log.warning("%s does not describe all of %s as it now is, and is not used", index, header.path.name)
+        start = header.first_record
+        for _ in range(header.n_variants):
+            yield (entry := _parse(header, file.fileno(), start))
+            start += entry[1]
+        if start != header.size:
+            raise GwasError(f"{header.path}: damaged; it goes on after the {header.n_variants:,} variants it declares")
+
+
+def _is_current(database: sqlite3.Connection, header: Header, handle: int) -> bool:
+    query = "SELECT count(*), max(file_start_position + size_in_bytes) FROM Variant"
+    if database.execute(query).fetchone() != (header.n_variants, header.size):
+        return False
+    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'Metadata'").fetchone():
+        return True
+    opening = os.pread(handle, 1000, 0)
+    return all(row[0] == opening for row in database.execute("SELECT first_1000_bytes FROM Metadata"))
+
+
+def _indexed(database: sqlite3.Connection, header: Header, handle: int) -> Iterator[Entry]:
+    columns = "file_start_position, size_in_bytes, chromosome, position, rsid, number_of_alleles, allele1, allele2"
+    expected = header.first_record
+    for start, size, chromosome, position, rsid, n_alleles, *alleles in database.execute(
+        f"SELECT {columns} FROM Variant ORDER BY file_start_position"
+    ):
+        if start != expected:
+            raise sqlite3.DataError(f"it has a variant at byte {start}, not {expected}")
+        yield (start, size, chromosome, position, rsid, alleles) if n_alleles == 2 else _parse(header, handle, start)
+        expected += size

@@ -1,0 +1,73 @@
+"""What the HDF5 formats share: a name and a version, text, and errors that name the file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from gwas_mpi import __version__
+from gwas_mpi.errors import GwasError
+from gwas_mpi.io.tables.samples import Samples
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    version: int
+
+    def create(self, path: Path) -> h5py.File:
+        file = h5py.File(path, "w", locking=False)
+        file.attrs.update(format=self.name, version=self.version, software=__version__)
+        return file
+
+    @contextmanager
+    def read(self, path: Path) -> Iterator[h5py.File]:
+        try:
+            with h5py.File(path, locking=False) as file:
+                if file.attrs.get("format") != self.name:
+                    raise GwasError(f"{path}: not a {self.name}")
+                if file.attrs["version"] > self.version:
+                    raise GwasError(
+                        f"{path}: format {file.attrs['version']} is newer than this release reads ({self.version}); "
+                        f"upgrade to gwas-mpi {file.attrs['software']} or later"
+                    )
+                yield file
+        except (OSError, KeyError) as error:
+            raise GwasError(f"{path}: damaged, or not a {self.name} ({error})") from error
+
+
+def put_text(group: h5py.Group, name: str, values: Sequence[str]) -> None:
+    """As UTF-8 bytes, each value ended by a newline; one long allele thus costs the others nothing."""
+    data = np.frombuffer("".join(f"{value}\n" for value in values).encode(), np.uint8)
+    group.create_dataset(name, data=data, fletcher32=len(data) > 0)
+
+
+def get_text(group: h5py.Group, name: str) -> list[str]:
+    return group[name][:].tobytes().decode().split("\n")[:-1]
+
+
+def text_runs(group: h5py.Group, name: str, size: int) -> Iterator[list[str]]:
+    """`get_text`, `size` values at a time."""
+    values: list[bytes] = [b""]
+    for start in range(0, len(group[name]), 2**20):
+        values[-1:] = (values[-1] + group[name][start : start + 2**20].tobytes()).split(b"\n")
+        while len(values) > size:
+            yield b"\n".join(values[:size]).decode().split("\n")
+            del values[:size]
+    if len(values) > 1:
+        yield [value.decode() for value in values[:-1]]
+
+
+def put_samples(group: h5py.Group, samples: Samples) -> None:
+    put_text(group, "iid", samples.iid)
+    put_text(group, "fid", samples.fid or [])
+    if samples.male is not None:
+        group["male"] = samples.male
+
+
+def get_samples(group: h5py.Group, path: Path) -> Samples:
+    male = group["male"][:] if "male" in group else None
+    return Samples(str(path), get_text(group, "iid"), get_text(group, "fid") or None, male)

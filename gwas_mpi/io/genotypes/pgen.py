@@ -1,0 +1,150 @@
+"""PLINK 2 genotypes: a .pgen, read by pgenlib, with its .pvar and .psam."""
+
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, LEVEL, MISSING
+from gwas_mpi.errors import GwasError, few
+from gwas_mpi.io.genotypes.bed import positions, read_fam
+from gwas_mpi.io.genotypes.source import GenotypeFile
+from gwas_mpi.io.tables.samples import Samples, males
+from gwas_mpi.io.tables.text import column_runs, commented_header, read_columns
+from gwas_mpi.io.tables.variants import Located, Variants, one_for_each_alt
+from gwas_mpi.jit import kernel
+
+_BLOCK = 2**16
+"""Variants in a block of the header."""
+_opened = threading.local()
+"""Each thread keeps one reader, for the file that it read last."""
+
+
+class PgenFile(GenotypeFile):
+    def __init__(self, path: Path) -> None:
+        pvar, psam = (
+            next((other for suffix in suffixes if (other := path.with_suffix(suffix)).exists()), None)
+            or path.with_suffix(suffixes[0])
+            for suffixes in ((".pvar", ".pvar.zst", ".bim"), (".psam", ".fam"))
+        )
+        self.paths, self.samples = [path, pvar, psam], _read_psam(psam)
+        self._n_variants, n_samples, self.has_dosages = _read_header(path)
+        self.has_probabilities = not self.has_dosages
+        if n_samples != len(self.samples):
+            raise GwasError(f"{path} has {n_samples:,} samples, but {psam.name} lists {len(self.samples):,}")
+        self._multiallelic: np.ndarray | None = None
+
+    def listing(self) -> Iterator[Located]:
+        (path, pvar, _), n_variants, multiallelic = self.paths, 0, []
+        header, n_lines = commented_header(pvar)
+        names = ("CHROM", "POS", "ID", "ALT", "REF")
+        if absent := [name for name in names if header and name not in header]:
+            raise GwasError(f"{pvar}: the header has no column {few(absent)}")
+        columns = [header.index(name) for name in names] if header else (0, 3, 1, 4, 5)
+        for chromosome, position, rsid, alt, ref in column_runs(pvar, columns, skip=n_lines):
+            whole = Variants(chromosome, positions(position, pvar, n_variants), rsid, alt, ref)
+            variants, parent, place = one_for_each_alt(whole, pc.split_pattern(alt, ","))
+            yield Located.of(variants, n_variants + parent, 1 + np.bincount(parent)[parent], 1 + place)
+            multiallelic.append(n_variants + parent[place > 0])
+            n_variants += len(whole)
+        if n_variants != self._n_variants:
+            raise GwasError(f"{path} has {self._n_variants:,} variants, but {pvar.name} lists {n_variants:,}")
+        self._multiallelic = np.concatenate(multiallelic)
+        with self._reader() as reader:  # a truncated file fails at its last record
+            reader.read(n_variants - 1, np.empty(len(self.samples), np.int8))
+
+    @contextmanager
+    def _reader(self) -> Iterator[Any]:
+        import pgenlib
+
+        if self._multiallelic is None:
+            for _ in self.listing():
+                pass
+        try:
+            if getattr(_opened, "file", None) is not self:
+                offsets = None
+                if self._multiallelic is not None and len(self._multiallelic):
+                    n_alleles = 2 + np.bincount(self._multiallelic, minlength=self._n_variants)
+                    offsets = np.concatenate([[0], np.cumsum(n_alleles)]).astype(np.uintp)
+                _opened.reader = pgenlib.PgenReader(bytes(self.paths[0]), allele_idx_offsets=offsets)
+                _opened.file = self
+            yield _opened.reader
+        except RuntimeError as error:
+            raise GwasError(f"{self.paths[0]}: truncated or damaged ({str(error).strip()})") from error
+
+    def read_codes(self, places: np.ndarray, out: np.ndarray) -> None:
+        if self.has_dosages:  # its own hard calls are missing wherever the dosage is in doubt
+            return super().read_codes(places, out)
+        counts = np.zeros(4 * self.row_bytes, np.int8)
+        with self._reader() as reader:
+            for record, allele, row in zip(places["record"].tolist(), places["allele"].tolist(), out, strict=True):
+                reader.read(record, counts, allele)
+                _pack_counts(counts, row)
+
+    def read_dosages(self, places: np.ndarray, levels: np.ndarray, hets: np.ndarray) -> bool:
+        n_samples, n_missing = len(self.samples), 0
+        dosages, counts = np.empty(n_samples, np.float32), np.empty(n_samples, np.int8)
+        with self._reader() as reader:
+            for j, (_, record, n_alleles, allele, _) in enumerate(places.tolist()):
+                if n_alleles > 2:  # the format has no multiallelic dosages
+                    reader.read(record, counts, allele)
+                    dosages[:] = counts
+                else:
+                    reader.read_dosages(record, dosages, 1)
+                n_missing += _to_levels(dosages, levels[j], hets[j])
+        return n_missing > 0
+
+
+def _read_psam(path: Path) -> Samples:
+    header, n_lines = commented_header(path)
+    if not header:
+        return read_fam(path)
+    if "IID" not in header:
+        raise GwasError(f"{path}: the header has no column IID")
+    names = [name for name in ("FID", "IID", "SEX") if name in header]
+    found = dict(zip(names, read_columns(path, [header.index(name) for name in names], n_lines), strict=True))
+    fid = found["FID"].to_pylist() if "FID" in found else None
+    return Samples(str(path), found["IID"].to_pylist(), fid, males(found.get("SEX")))
+
+
+def _read_header(path: Path) -> tuple[int, int, bool]:
+    """The numbers of variants and samples, and whether any variant has dosages, which pgenlib does not tell."""
+    with path.open("rb") as file:
+        magic, mode, n_variants, n_samples, control = struct.unpack("<2sBIIB", file.read(12).ljust(12, b"\0"))
+        if magic != b"\x6c\x1b" or mode < 2:
+            raise GwasError(f"{path}: not a PLINK 2 .pgen file; a .bed must keep that name")
+        if mode >> 4 != 1 or control & 12 != 4:
+            return n_variants, n_samples, mode > 2 and mode >> 4 != 1
+        # A block holds a byte for each variant's type, then their lengths, allele counts and REF flags.
+        file.seek(8 * -(-n_variants // _BLOCK), 1)
+        for start in range(0, n_variants, _BLOCK):
+            count = min(_BLOCK, n_variants - start)
+            if (np.frombuffer(file.read(count), np.uint8) & 0x60).any():
+                return n_variants, n_samples, True
+            file.seek(count * (1 + (control & 3) + (control >> 4 & 3)) + (control >> 6 == 3) * -(-count // 8), 1)
+    return n_variants, n_samples, False
+
+
+@kernel
+def _pack_counts(counts: np.ndarray, out: np.ndarray) -> None:
+    """Overwrites the ALT `counts`, of which -9 is missing."""
+    for i in range(len(counts)):
+        counts[i] = HOM_REF if counts[i] == 0 else HET if counts[i] == 1 else HOM_ALT if counts[i] == 2 else MISSING
+    words = counts.view(np.uint32)
+    for i in range(len(words)):
+        out[i] = words[i] | words[i] >> 6 | words[i] >> 12 | words[i] >> 18
+
+
+@kernel
+def _to_levels(dosages: np.ndarray, levels: np.ndarray, hets: np.ndarray) -> int:
+    n_missing = 0
+    for i in range(len(dosages)):
+        level = np.int32(min(dosages[i], np.float32(2)) * np.float32(LEVEL) + np.float32(0.5))
+        levels[i], hets[i] = max(level, -1), max(min(level, 2 * LEVEL - level), 0)
+        n_missing |= int(level < 0)
+    return n_missing

@@ -1,0 +1,260 @@
+"""The layouts of an association table. Each turns runs of rows into bytes, and joins those into a file."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import date
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gwas_mpi import __version__
+from gwas_mpi.errors import GwasError, few
+from gwas_mpi.io.results import writing
+from gwas_mpi.io.results.record import read_record
+from gwas_mpi.io.tables import chromosomes
+from gwas_mpi.io.tables.variants import Variants
+
+ResultColumns = dict[str, np.ndarray]
+"""Results [n_traits, n_variants], under the native table's names and in its order."""
+Encoder = Callable[[ResultColumns, np.ndarray], list[bytes]]
+"""Gives each trait's bytes, of the rows that a mask keeps."""
+LEADING = ("beta", "standard_error", "effect_allele_frequency", "p_value", "neg_log_10_p_value")
+LEAST_P = 1e-300
+"""Smaller p-values are written as this, since other tools read them as 0. neg_log_10_p_value stays exact."""
+REGENIE_COLUMNS = {"CHROM": "chromosome", "GENPOS": "base_pair_location", "ALLELE1": "effect_allele"}
+REGENIE_COLUMNS |= {"ALLELE0": "other_allele", "BETA": "beta", "SE": "standard_error", "A1FREQ": LEADING[2]}
+REGENIE_COLUMNS |= {"LOG10P": "neg_log_10_p_value", "ID": "rsid", "N": "n", "INFO": "info"}
+_TEXT = pa.large_string()
+_ROW_GROUP = 2**18
+
+
+@dataclass(frozen=True)
+class TableMetadata:
+    """What a table's file says of its trait."""
+
+    trait: str
+    columns: tuple[str, ...]
+    """Those after `LEADING` and rsid."""
+    n: int
+    n_cases: int | None
+
+
+class NativeLayout:
+    suffix = ".assoc.tsv.gz"
+
+    def __init__(self, coding: str = "additive", genome_build: str = "NR") -> None:
+        self._coding, self._genome_build = coding, genome_build
+
+    def label(self, chromosome: str) -> str:
+        """What the table calls a chromosome."""
+        return chromosome
+
+    def check(self, names: Iterable[str]) -> None:
+        """Stops if the layout does not suit a genome with these chromosomes."""
+
+    def can_hold(self, variants: Variants) -> np.ndarray:
+        return np.ones(len(variants), bool)
+
+    def can_hold_results(self, columns: ResultColumns) -> np.ndarray:
+        return np.ones(columns["n"].shape, bool)
+
+    def _labels(self, variants: Variants) -> pa.Array:
+        names, chromosome = variants.spellings
+        return pa.array([self.label(name) for name in names], _TEXT).take(chromosome)
+
+    def encoder(self, variants: Variants) -> Encoder:
+        writer, split = writing.RowWriter(variants), len(LEADING)
+        return lambda columns, kept: writer.tables([*columns.values()][:split], [*columns.values()][split:], kept)
+
+    def header(self, about: TableMetadata) -> bytes:
+        return writing.header([*LEADING, "rsid", *about.columns])
+
+    def write(self, path: Path, about: TableMetadata, runs: Iterable[bytes]) -> None:
+        with path.open("wb") as file:
+            file.write(self.header(about))
+            file.writelines(runs)
+            file.write(writing.END_OF_FILE)
+
+    @staticmethod
+    def read(path: Path) -> pa.Table:
+        return read_text(path, "\t")
+
+
+class SsfLayout(NativeLayout):
+    """Strict GWAS-SSF 1.0, which has no room for a variant without results, a place or nucleotide alleles."""
+
+    suffix = ".ssf.tsv.gz"
+
+    def label(self, chromosome: str) -> str:
+        return str(chromosomes.human_code(chromosome))
+
+    def check(self, names: Iterable[str]) -> None:
+        if chromosomes.has_more_autosomes(plain := {chromosomes.plain(name) for name in names}):
+            shown = few(sorted(plain, key=chromosomes.genome_order), 30)
+            raise GwasError(f"--format ssf numbers chromosomes as in humans, but the genotypes have {shown}")
+
+    def can_hold(self, variants: Variants) -> np.ndarray:
+        names, chromosome = variants.spellings
+        valid = np.array([bool(chromosomes.human_code(name)) for name in names])[chromosome]
+        for allele in (variants.alt, variants.ref):
+            valid &= pc.match_substring_regex(allele, "^[ACGTacgt]+$").to_numpy(zero_copy_only=False)
+        return valid & (variants.position.to_numpy() > 0)
+
+    def can_hold_results(self, columns: ResultColumns) -> np.ndarray:
+        return np.isfinite(columns["beta"] + columns["standard_error"] + columns["p_value"])
+
+    def encoder(self, variants: Variants) -> Encoder:
+        rsid = pc.if_else(pc.match_substring_regex(variants.rsid, "^rs[0-9]+$"), variants.rsid, "#NA")
+        alleles = (pc.ascii_upper(variants.alt), pc.ascii_upper(variants.ref))
+        return super().encoder(Variants(self._labels(variants), variants.position, rsid, *alleles))
+
+    def write(self, path: Path, about: TableMetadata, runs: Iterable[bytes]) -> None:
+        super().write(path, about, runs)
+        with path.open("rb") as file:
+            checksum = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        sample: dict[str, object] = {"sample_size": about.n, "case_control_study": about.n_cases is not None}
+        if about.n_cases is not None:
+            sample |= {"case_count": about.n_cases, "control_count": about.n - about.n_cases}
+        entries: dict[str, object] = {"trait_description": [about.trait], "genome_assembly": self._genome_build}
+        entries |= {"coordinate_system": "1-based", "samples": [sample], "data_file_name": path.name}
+        entries |= {"file_type": "GWAS-SSF v1.0", "data_file_md5sum": checksum}
+        entries |= {"analysis_software": f"gwas-mpi {__version__}", "author_notes": f"{self._coding} coding"}
+        # JSON's values are YAML's too.
+        lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in entries.items()]
+        lines += ["is_harmonised: false", "is_sorted: true", f"date_metadata_last_modified: {date.today()}", ""]
+        path.with_name(path.name + "-meta.yaml").write_text("\n".join(lines), encoding="utf-8")
+
+
+class RegenieLayout(NativeLayout):
+    suffix = ".regenie.gz"
+
+    def label(self, chromosome: str) -> str:
+        name = chromosomes.plain(chromosome)
+        return name if name.isdecimal() else "23" if name in self._x_names else chromosome
+
+    _x_names: tuple[str, ...] = ("X", *chromosomes.PSEUDOAUTOSOMAL)
+
+    def check(self, names: Iterable[str]) -> None:
+        if chromosomes.has_more_autosomes({chromosomes.plain(name) for name in names}):
+            self._x_names = ()
+
+    def encoder(self, variants: Variants) -> Encoder:
+        leading = (self._labels(variants), variants.position, variants.rsid, variants.ref, variants.alt)
+        test = pa.repeat(pa.scalar(self._coding[:3].upper(), _TEXT), len(variants))
+        writer = writing.RowWriter(variants, leading, test, " ")
+
+        def encode(columns: ResultColumns, kept: np.ndarray) -> list[bytes]:
+            beta, error, extra = columns["beta"], columns["standard_error"], np.full(kept.shape, b"NA")
+            before = [columns[name] for name in ("effect_allele_frequency", "info", "n") if name in columns]
+            return writer.tables(before, [beta, error, (beta / error) ** 2, columns["neg_log_10_p_value"], extra], kept)
+
+        return encode
+
+    def header(self, about: TableMetadata) -> bytes:
+        info = "INFO " * ("info" in about.columns)
+        return writing.compress(
+            f"CHROM GENPOS ID ALLELE0 ALLELE1 A1FREQ {info}N TEST BETA SE CHISQ LOG10P EXTRA\n".encode()
+        )
+
+    @staticmethod
+    def read(path: Path) -> pa.Table:
+        table, names = read_text(path, " "), REGENIE_COLUMNS
+        table = pa.table({ours: table[theirs] for theirs, ours in names.items() if theirs in table.column_names})
+        p = pc.max_element_wise(pc.power(10.0, pc.negate(table[LEADING[4]])), LEAST_P, skip_nulls=False)
+        return table.add_column(7, "p_value", p)
+
+
+class ParquetLayout(NativeLayout):
+    suffix = ".assoc.parquet"
+
+    @staticmethod
+    def _schema(later: Iterable[str]) -> pa.Schema:
+        kinds = {"base_pair_location": pa.int64(), "p_value": pa.float64(), "info": pa.float32(), "test": pa.string()}
+        kinds |= dict.fromkeys(("chromosome", "effect_allele", "other_allele", "rsid"), pa.string())
+        names = [*writing.VARIANT_COLUMNS, *LEADING, "rsid", *later]
+        return pa.schema([(n, kinds.get(n, pa.float32() if n in LEADING else pa.int32())) for n in names])
+
+    def encoder(self, variants: Variants) -> Encoder:
+        described = (variants.chromosome, variants.position, variants.alt, variants.ref)
+        shared = dict(zip(writing.VARIANT_COLUMNS, described, strict=True)) | {"rsid": variants.rsid}
+
+        def encode(columns: ResultColumns, trait: int, kept: np.ndarray) -> bytes:
+            schema = self._schema(list(columns)[len(LEADING) :])
+            arrays = shared | {name: pa.array(column[trait], from_pandas=True) for name, column in columns.items()}
+            rows = pa.record_batch([arrays[f.name].cast(f.type, safe=False) for f in schema], schema).filter(kept)
+            return pa.compress(plain := rows.serialize(), "lz4", asbytes=True) + len(plain).to_bytes(8, "little")
+
+        return lambda columns, kept: [encode(columns, *own) for own in enumerate(kept)]
+
+    def write(self, path: Path, about: TableMetadata, runs: Iterable[bytes]) -> None:
+        import pyarrow.parquet
+
+        schema, waiting = self._schema(about.columns), []
+        repeating = ["chromosome", "effect_allele", "other_allele", *set(about.columns) - {"info"}]
+        with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd", use_dictionary=repeating) as file:
+            for run in runs:
+                plain = pa.decompress(run[:-8], int.from_bytes(run[-8:], "little"), "lz4")
+                waiting.append(pa.ipc.read_record_batch(plain, schema))
+                if sum(map(len, waiting)) >= _ROW_GROUP:
+                    file.write_table(pa.Table.from_batches(waiting))
+                    waiting.clear()
+            if waiting:
+                file.write_table(pa.Table.from_batches(waiting))
+
+    @staticmethod
+    def read(path: Path) -> pa.Table:
+        import pyarrow.parquet
+
+        return pyarrow.parquet.ParquetFile(path).read()
+
+
+LAYOUTS = {"native": NativeLayout, "parquet": ParquetLayout, "ssf": SsfLayout, "regenie": RegenieLayout}
+
+
+def read_text(path: Path, separator: str) -> pa.Table:
+    from pyarrow import csv
+
+    text = (
+        "chromosome",
+        "effect_allele",
+        "other_allele",
+        "rsid",
+        "test",
+        "FID",
+        "IID",
+        "clump",
+        "CHROM",
+        "ID",
+        "ALLELE0",
+        "ALLELE1",
+    )
+    kinds = dict.fromkeys(text, pa.string()) | dict.fromkeys((*LEADING, "BETA", "SE", "LOG10P"), pa.float64())
+    parse = csv.ParseOptions(delimiter=separator, quote_char=False)
+    return csv.read_csv(path, parse_options=parse, convert_options=csv.ConvertOptions(column_types=kinds))
+
+
+def association_files(folder: Path) -> dict[str, Path]:
+    """Each trait's table in the output folder of `run` or `test`; of several layouts, the first of `LAYOUTS`."""
+    trait_of, found = read_record(folder).get("trait_of", {}), dict[str, Path]()
+    for layout in LAYOUTS.values():
+        for path in sorted(folder.glob(f"*{layout.suffix}"), key=lambda path: chromosomes.natural_order(path.name)):
+            found.setdefault(trait_of.get(path.name, path.name.removesuffix(layout.suffix)), path)
+    return found
+
+
+def read_association_file(path: Path) -> pa.Table:
+    """A table in any layout, with the native columns."""
+    try:
+        return next(layout for layout in LAYOUTS.values() if path.name.endswith(layout.suffix)).read(path)
+    except (pa.ArrowException, OSError, KeyError) as error:
+        raise GwasError(f"{path}: damaged, or not an association table ({error})") from error
+
+
+def read_associations(folder: Path) -> dict[str, Callable[[], pa.Table]]:
+    """For each of the `association_files`, a function that reads it."""
+    return {trait: partial(read_association_file, path) for trait, path in association_files(folder).items()}

@@ -1,0 +1,73 @@
+"""summary.tsv and heritability.tsv: what step 1 learned of each trait."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gwas_mpi.io.results import writing
+from gwas_mpi.mixed.fit import TraitFit
+from gwas_mpi.mixed.heritability import Heritability
+
+log = logging.getLogger(__name__)
+NAMES = ("summary.tsv", "heritability.tsv")
+
+
+@dataclass(frozen=True)
+class TraitSummary:
+    """A row of summary.tsv. The prior's three fields are None for a trait that gets no predictor."""
+
+    trait: str
+    n: int
+    n_cases: int | None
+    h2: float
+    h2_standard_error: float
+    sparsity: float | None
+    maf_exponent: float | None
+    prior_h2: float | None
+    held_out_r2: float
+    variance_ratio: float
+    response: float
+    converged: bool
+
+
+def summarise(fit: TraitFit) -> TraitSummary:
+    """Also logs it."""
+    h2, prior = fit.heritability, fit.prior
+    summary = TraitSummary(
+        trait=fit.trait.name,
+        n=int(fit.trait.observed.sum()),
+        n_cases=int((fit.trait.values == 1).sum()) if fit.trait.binary else None,
+        h2=h2.total,
+        h2_standard_error=h2.standard_error,
+        sparsity=prior.sparsity if prior else None,
+        maf_exponent=prior.exponent if prior else None,
+        prior_h2=prior.h2 if prior else None,
+        held_out_r2=fit.held_out_r2,
+        variance_ratio=float(fit.variance_ratio[:-1].mean()),
+        response=float(fit.response[-1]),
+        converged=fit.converged,
+    )
+    size = f"n = {summary.n:,}" + (f" with {summary.n_cases:,} cases" if fit.trait.binary else "")
+    learned = f"sparsity {prior.sparsity:g}, MAF exponent {prior.exponent:g}" if prior else "no predictor"
+    log.log(
+        logging.INFO if fit.converged else logging.WARNING,
+        "%s: %s, h2 = %.3f (s.e. %.3f), held-out R2 = %.3f, %s%s",
+        *(summary.trait, size, h2.total, h2.standard_error, fit.held_out_r2, learned),
+        "" if fit.converged else "; the fit did not converge, so the trait is not tested",
+    )
+    return summary
+
+
+def write_summaries(folder: Path, traits: Sequence[tuple[TraitSummary, Heritability]]) -> None:
+    bins = [
+        {"trait": summary.trait, "bin": name, "h2": share, "standard_error": error}
+        for summary, h2 in traits
+        for name, share, error in zip(
+            [*h2.bins, "total"], [*h2.by_bin, h2.total], [*h2.by_bin_standard_error, h2.standard_error], strict=True
+        )
+    ]
+    tables: list[list[dict[str, Any]]] = [[vars(summary) for summary, _ in traits], bins]
+    for name, rows in zip(NAMES, tables, strict=True):
+        writing.write_plain(folder / name, {column: [row[column] for row in rows] for column in rows[0]})

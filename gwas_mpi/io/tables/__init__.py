@@ -1,0 +1,1 @@
+"""Text, IDs and users' tables."""

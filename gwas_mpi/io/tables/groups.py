@@ -1,0 +1,104 @@
+"""Groups of variants, from a table of variants or a file of intervals."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gwas_mpi.errors import GwasError, few
+from gwas_mpi.io.tables import chromosomes
+from gwas_mpi.io.tables.text import read_lines
+from gwas_mpi.io.tables.variants import Variants
+
+log = logging.getLogger(__name__)
+_HEADINGS = {
+    "rsid": ("rsid", "snp", "variant", "variant_id", "id"),
+    "chromosome": ("chromosome", "chr", "chrom"),
+    "start": ("start", "chromstart"),
+    "end": ("end", "stop", "chromend"),
+    "group": ("gene", "group", "set", "name", "gene_id", "gene_name", "symbol"),
+}
+_FILLED = r"(?i)^([\s,;]*[^#\s,;]|#(chr|chrom|chromosome|id|rsid|snp|gene)[\s,;])"
+"""A line that is neither blank nor a comment. A header may begin with #."""
+_NO_GROUP = ("", ".", "NA", "-")
+
+
+def read_groups(path: Path, variants: Variants) -> tuple[np.ndarray, list[str]]:
+    """Each variant's group, or -1, and the groups' names. A variant that is in several stays in the first listed.
+
+    With no header, a line is `rsid group` or `chromosome start end group`. Intervals include both ends, except in a
+    file named .bed, where they count from 0 and leave the end out.
+    """
+    numbers, columns = _read_columns(path)
+    encoded = pc.dictionary_encode(columns["group"])
+    names, listed = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    rows = np.flatnonzero(np.array([name not in _NO_GROUP for name in names])[listed])
+    if "start" in columns:
+        group, n_shared = _by_interval(path, variants, columns, numbers, rows, listed)
+    else:
+        ids, listed = columns["rsid"].take(rows), np.append(listed[rows], -1)
+        first = pc.index_in(variants.rsid, ids).fill_null(-1).to_numpy()
+        last = len(ids) - 1 - pc.index_in(variants.rsid, ids[::-1]).fill_null(len(ids)).to_numpy()
+        group, n_shared = listed[first], int((listed[first] != listed[last]).sum())
+    if (group < 0).all():
+        raise GwasError(
+            f"--groups: {path} puts none of the variants ({few(variants.rsid[:6].to_pylist(), 3)}) in a group"
+        )
+    if n_shared:
+        log.warning("%s: %d variants are in several groups, and stay in the first", path.name, n_shared)
+    return group, names
+
+
+def _read_columns(path: Path) -> tuple[np.ndarray, dict[str, pa.Array]]:
+    """The line number of each row, and the columns by their role."""
+    lines = pc.utf8_trim(pc.replace_substring(pa.array(read_lines(path), pa.large_string()), '"', ""), " ")
+    numbers = np.flatnonzero(pc.match_substring_regex(lines, _FILLED).to_numpy(zero_copy_only=False))
+    if not len(numbers):
+        raise GwasError(f"--groups: {path} is empty")
+    lines = lines.take(numbers)
+    delimiter = next((mark for mark in "\t,;" if mark in lines[0].as_py()), None)
+    cells = pc.split_pattern(lines, delimiter) if delimiter else pc.ascii_split_whitespace(lines)
+    first = [cell.strip("# ").lower() for cell in cells[0].as_py()]
+    named = {role: [first.index(name) for name in names if name in first] for role, names in _HEADINGS.items()}
+    layouts = (("chromosome", "start", "end", "group"), ("rsid", "group"))
+    if roles := next((roles for roles in layouts if all(named[role] for role in roles)), None):
+        places, numbers, cells = [named[role][0] for role in roles], numbers[1:], cells[1:]
+    else:
+        roles = layouts[0] if len(first) >= 4 and first[1].isdecimal() and first[2].isdecimal() else layouts[1]
+        places = list(range(len(roles)))
+    widths = pc.list_value_length(cells).to_numpy()
+    if not len(widths) or widths.min() <= max(places):
+        where = f", line {numbers[widths.argmin()] + 1}" if len(widths) else ""
+        raise GwasError(f"--groups: {path}{where}: expected rsid and gene, or chromosome, start, end and gene")
+    columns = (pc.utf8_trim_whitespace(pc.list_element(cells, place)) for place in places)
+    return numbers + 1, dict(zip(roles, columns, strict=True))
+
+
+def _by_interval(
+    path: Path,
+    variants: Variants,
+    columns: dict[str, pa.Array],
+    numbers: np.ndarray,
+    rows: np.ndarray,
+    listed: np.ndarray,
+) -> tuple[np.ndarray, int]:
+    (names, chromosome), position = variants.chromosomes, variants.position.to_numpy()
+    order = np.lexsort((position, chromosome))
+    edges, position = np.searchsorted(chromosome[order], np.arange(len(names) + 1)), position[order]
+    group, shared, place = (
+        np.full(len(order), -1),
+        np.zeros(len(order), bool),
+        {name: c for c, name in enumerate(names)},
+    )
+    cells = zip(*(columns[role].take(rows).to_pylist() for role in ("chromosome", "start", "end")), strict=True)
+    for row, (name, start, end) in zip(rows, cells, strict=True):
+        if not (start.isdecimal() and end.isdecimal() and int(start) <= int(end) < 2**62):
+            raise GwasError(f"--groups: {path}, line {numbers[row]}: {start!r} to {end!r} is not an interval")
+        if (c := place.get(chromosomes.find(name, place) or "")) is not None:
+            ends = (int(start) + (".bed" in path.suffixes[-2:]), int(end) + 1)
+            inside = order[slice(*edges[c] + np.searchsorted(position[edges[c] : edges[c + 1]], ends))]
+            shared[inside] |= (group[inside] >= 0) & (group[inside] != listed[row])
+            group[inside[group[inside] < 0]] = listed[row]
+    return group, int(shared.sum())

@@ -1,0 +1,34 @@
+"""Kinship tables."""
+
+from pathlib import Path
+
+import numpy as np
+
+from gwas_mpi.core.kinship import THIRD_DEGREE, Kinship
+from gwas_mpi.errors import GwasError, few
+from gwas_mpi.io.tables.samples import Samples
+from gwas_mpi.io.tables.table import Table
+
+
+def read_kinship(path: Path, samples: Samples) -> Kinship:
+    """KING's .kin0, PLINK 2's or UK Biobank's table. Pairs beyond third degree, or outside `samples`, are ignored."""
+    table = Table(path, ("iid1", "id1"))
+    columns = {name.lower(): name for name in table.names}
+    if "kinship" not in columns or not columns.keys() & {"iid2", "id2"}:
+        raise GwasError(f"--kinship: {path} needs the columns ID1, ID2 and Kinship; it has {few(table.names, 10)}")
+    ends: list[tuple[str, str]] = []
+    for side in "12":
+        iid = table.labels(columns.get(f"iid{side}") or columns[f"id{side}"])
+        ends += zip(
+            iid, table.labels(columns[f"fid{side}"]) if f"fid{side}" in columns else [""] * len(iid), strict=True
+        )
+    place = {key: i for i, key in enumerate(dict.fromkeys(ends))}
+    iids, fids = map(list, zip(*place, strict=True))
+    found = Samples(str(path), iids, fids if all(fids) else None).find_in(samples)
+    pairs = np.sort(found[[place[key] for key in ends]].reshape(2, -1).T, axis=1)
+    values = 2 * table.numbers(columns["kinship"])
+    if (values > 1.2).any():
+        raise GwasError(f"--kinship: {path} has a kinship of {np.nanmax(values) / 2:g}, but identical twins have 0.5")
+    kept = (pairs[:, 0] >= 0) & (pairs[:, 0] != pairs[:, 1]) & (values >= THIRD_DEGREE)
+    pairs, first = np.unique(pairs[kept], axis=0, return_index=True)
+    return Kinship(np.ones(len(samples)), pairs, values[kept][first])

@@ -1,0 +1,88 @@
+"""Variant descriptions, and where their genotypes lie."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gwas_mpi.io.tables.chromosomes import canonical
+
+PLACE = np.dtype([(name, np.int64) for name in ("file", "record", "size", "allele", "position")])
+
+
+@dataclass(frozen=True)
+class Variants:
+    """One entry for each ALT allele, which is the effect allele. Text is `large_string`."""
+
+    chromosome: pa.Array
+    position: pa.Array
+    rsid: pa.Array
+    alt: pa.Array
+    ref: pa.Array
+
+    def __len__(self) -> int:
+        return len(self.rsid)
+
+    @property
+    def columns(self) -> dict[str, pa.Array]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def take(self, index: np.ndarray | slice) -> Self:
+        return type(self)(*(c[index] if isinstance(index, slice) else c.take(index) for c in self.columns.values()))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(pa.concat_arrays([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+    @cached_property
+    def spellings(self) -> tuple[list[str], np.ndarray]:
+        """The chromosomes as the files spell them, in order of appearance, and each variant's place in that list."""
+        encoded = pc.dictionary_encode(self.chromosome)
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+    @cached_property
+    def chromosomes(self) -> tuple[list[str], np.ndarray]:
+        """The same for their canonical names."""
+        names = canonical(self.spellings[0])
+        place = {name: i for i, name in enumerate(dict.fromkeys(names))}
+        return list(place), np.array([place[name] for name in names], np.int32)[self.spellings[1]]
+
+
+@dataclass(frozen=True)
+class Located(Variants):
+    """Variants of genotype files. The added columns are int64."""
+
+    record: pa.Array
+    """The variant's row in its file, or its first byte in a BGEN."""
+    size: pa.Array
+    """Its bytes in a BGEN, and otherwise its number of alleles."""
+    allele: pa.Array
+    """Which of the record's alleles is counted, from 0."""
+    file: pa.Array
+
+    @classmethod
+    def of(
+        cls, variants: Variants, record: np.ndarray, size: np.ndarray | int = 2, allele: np.ndarray | int = 1
+    ) -> Self:
+        numbers = (pa.array(np.full(len(variants), column, np.int64)) for column in (record, size, allele, 0))
+        return cls(*variants.columns.values(), *numbers)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """What a reader needs of each variant, as PLACE."""
+        places = np.empty(len(self), PLACE)
+        for name in PLACE.names or ():
+            places[name] = getattr(self, name).to_numpy()
+        return places
+
+
+def one_for_each_alt(variants: Variants, alts: pa.Array) -> tuple[Variants, np.ndarray, np.ndarray]:
+    """`variants` repeated for each of their lists `alts`; with each entry's variant, and its place in that list."""
+    parent = pc.list_parent_indices(alts).to_numpy()
+    whole = variants.take(parent)
+    split = Variants(whole.chromosome, whole.position, whole.rsid, alts.flatten(), whole.ref)
+    return split, parent, np.arange(len(parent)) - np.searchsorted(parent, parent)

@@ -1,0 +1,103 @@
+"""What a group's traits share: ancestry, relatives, LD, and how related everyone is to everyone else."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gwas_mpi.backend.layout import Array
+from gwas_mpi.backend.operator import GenotypeOperator
+from gwas_mpi.checkpoints import Arrays, Checkpoints
+from gwas_mpi.core.covariates import further_basis, orthonormal_basis, with_intercept
+from gwas_mpi.core.designs import Designs, make_designs
+from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.errors import GwasError
+from gwas_mpi.mixed.heritability import Moments, genotype_moments
+from gwas_mpi.progress import Progress
+from gwas_mpi.structure.components import (
+    dense_components,
+    distinct_components,
+    effects_freed_of_ld,
+    loco_components,
+    plain_effects,
+)
+from gwas_mpi.structure.ld import block_correlations
+from gwas_mpi.structure.relatives import find_relatives
+
+DENSE = 0.05
+"""A cohort is dense if `Moments.relatedness` is above this. Below, it moves a null mean by about 2% at most."""
+
+
+@dataclass(frozen=True)
+class PopulationStructure:
+    """The components and the correlations are on the device."""
+
+    components: Array  # [n_components, n_samples]: covariates of both steps
+    loco_components: Array  # [n_segments + 1, n, n_samples]: more covariates of the tests
+    everyone: Designs
+    """One design, of all samples, with the user's covariates and `components`."""
+    correlations: Array
+    kinship: Kinship
+    moments: Moments
+
+    @property
+    def is_dense(self) -> bool:
+        return self.moments.relatedness > DENSE
+
+    def test_basis(self, basis: Array, segment: int, weights: Array) -> Array:
+        """What the tests on `segment` adjust for beyond `basis`, which spans the covariates under `weights`."""
+        return further_basis(basis, self.loco_components[segment], weights)
+
+
+def find_structure(
+    genotypes: GenotypeOperator,
+    covariates: np.ndarray,
+    excluded: np.ndarray,
+    kinship: Kinship | None,
+    seed: int,
+    progress: Progress,
+    checkpoints: Checkpoints,
+) -> PopulationStructure:
+    """`excluded` marks the global variants that stay out of the heritability estimate.
+
+    Relatives are found from the genotypes unless `kinship` is given.
+    """
+    backend, xp = genotypes.backend, genotypes.backend.xp
+    ones = xp.ones((1, genotypes.n_samples))
+
+    def find_components() -> Arrays:
+        rows, n_dominant = distinct_components(genotypes, basis, seed)
+        return {"rows": backend.to_host(rows), "dominant": n_dominant}
+
+    with progress.stage("Finding population structure"):
+        basis = orthonormal_basis(with_intercept(backend.to_device(covariates)), ones[0])
+        saved = checkpoints.kept("components", find_components)
+        distinct, n_dominant = backend.to_device(saved["rows"]), int(saved["dominant"])
+        everyone = make_designs(genotypes, xp.concatenate([basis, distinct]), ones)
+    if not any(genotypes.ranks.allgather(everyone.norm.any())):
+        raise GwasError("the covariates explain every variant of the model")
+    if kinship is None:
+        with progress.stage("Finding relatives"):
+            kinship = Kinship(
+                **checkpoints.kept("kinship", lambda: vars(find_relatives(genotypes, everyone, seed, progress)))
+            )
+    with progress.stage("Measuring LD"):
+        correlations = block_correlations(genotypes, everyone, progress)
+    with progress.stage("Estimating heritability"):
+        about = (genotypes, everyone, correlations, kinship, excluded, seed, progress)
+        saved = checkpoints.kept("moments", lambda: genotype_moments(*about).as_arrays())
+        moments = Moments.from_arrays(saved, kinship, everyone)
+    dense = moments.relatedness > DENSE
+    with progress.stage("Separating ancestry by chromosome"):
+        # In a dense cohort a component is partly one chromosome's own haplotypes, and as a covariate it would hide
+        # their signal. So the model absorbs the components, and the tests adjust for versions that leave it out.
+        components = distinct[:n_dominant] if dense else distinct
+        per_segment = xp.zeros((genotypes.plan.n_segments + 1, 0, genotypes.n_samples), np.float32)
+        if dense:
+            per_segment = loco_components(genotypes, plain_effects(genotypes, dense_components(genotypes, basis, seed)))
+        elif len(components):
+            per_segment = loco_components(genotypes, effects_freed_of_ld(genotypes, components, everyone, correlations))
+        if len(components) < len(distinct):
+            everyone = make_designs(genotypes, xp.concatenate([basis, components]), ones)
+            del correlations  # there may be no room for both
+            correlations = block_correlations(genotypes, everyone, progress)
+    return PopulationStructure(components, per_segment, everyone, correlations, kinship, moments)

@@ -1,0 +1,169 @@
+"""What a report takes from beyond the tables: genotypes for LD, and the traits themselves. Either may be gone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from gwas_mpi.backend.base import Backend
+from gwas_mpi.errors import GwasError, StoppedError
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.genotypes.subset import SampleSubset
+from gwas_mpi.io.results import model_file
+from gwas_mpi.io.results.findings import Findings, Record, model_folder, working_folder
+from gwas_mpi.io.tables import chromosomes
+from gwas_mpi.io.tables.samples import Samples
+from gwas_mpi.io.tables.variants import PLACE
+from gwas_mpi.options.common import Genotypes, Tables
+from gwas_mpi.reporting.statistics import adjusted, effective_gain, excess_kurtosis
+from gwas_mpi.reporting.track import HASH_BITS, Track
+from gwas_mpi.reporting.track_files import variant_keys
+from gwas_mpi.study.tables import read_study
+
+_ENTRY = np.dtype([("key", "i8"), ("record", "i8"), ("size", "i4"), ("file", "i4"), ("allele", "i2")])
+_CALLS, _DOSAGES = 4 * 10**9, 4 * 10**8
+"""The most genotypes to read for a trait's clumps, and again for its plots."""
+
+
+@contextmanager
+def noting(problems: list[str]) -> Iterator[None]:
+    """Turns an input that is gone or damaged into a sentence."""
+    try:
+        yield
+    except StoppedError:
+        raise
+    except (GwasError, OSError) as error:
+        problems.append(str(error))
+
+
+class GenotypeLdReference:
+    """A `reporting.loci.Linkage`. The variants are listed when the first is looked for, at 26 bytes each."""
+
+    def __init__(self, backend: Backend, files: GenotypeFiles, candidates: np.ndarray, most: int) -> None:
+        """LD is measured in at most `most` of the `candidates`, evenly spaced."""
+        keep = np.zeros(len(files.samples), bool)
+        keep[candidates[np.linspace(0, len(candidates) - 1, min(most, len(candidates))).round().astype(int)]] = True
+        self.backend, self.files, self._subset = backend, files, SampleSubset(keep)
+        self.n_samples = self._subset.n_samples
+        self.budget = int(np.clip((_DOSAGES if files.has_dosages else _CALLS) // len(keep), 2000, 200_000))
+
+    @cached_property
+    def _index(self) -> tuple[dict[str, slice], np.ndarray, np.ndarray]:
+        """Each chromosome's run of the entries, the entries in order of key, and those keys."""
+        parts: dict[str, list[np.ndarray]] = {}
+        for run in (run for number in range(len(self.files.files)) for run in self.files.listing(number)):
+            entries, (names, chromosome) = np.empty(len(run), _ENTRY), run.spellings
+            entries["key"] = variant_keys(run.position.to_numpy(), run.alt, run.ref, run.rsid)
+            for name in ("record", "size", "file", "allele"):
+                entries[name] = getattr(run, name).to_numpy()
+            for c, name in enumerate(names):
+                own = entries if len(names) == 1 else entries[chromosome == c]
+                parts.setdefault(chromosomes.plain(name), []).append(own)
+        whole, runs, start = np.empty(sum(len(p) for own in parts.values() for p in own), _ENTRY), {}, 0
+        for name in list(parts):
+            joined = np.concatenate(parts.pop(name))
+            runs[name] = slice(start, start := start + len(joined))
+            joined.take(np.argsort(joined["key"], kind="stable"), out=whole[runs[name]], mode="clip")
+        return runs, whole, whole["key"].copy()
+
+    def find(self, track: Track, rows: np.ndarray) -> np.ndarray:
+        (runs, _, keys), chromosome, found = self._index, track.chromosome(rows), np.full(len(rows), -1)
+        for c in np.unique(chromosome).tolist():
+            if name := chromosomes.find(track.names[c], runs):
+                wanted, run = track.key[rows[chromosome == c]], runs[name]
+                at = np.minimum(run.start + np.searchsorted(keys[run], wanted), run.stop - 1)
+                found[chromosome == c] = np.where(keys[at] == wanted, at, -1)
+        return found
+
+    def read(self, variants: np.ndarray, subset: SampleSubset | None = None) -> np.ndarray:
+        entries, places = self._index[1][variants], np.empty(len(variants), PLACE)
+        for name in PLACE.names or ():
+            places[name] = entries["key"] >> HASH_BITS if name == "position" else entries[name]
+        return self.files.read(places, subset or self._subset)
+
+    @cached_property
+    def everyone(self) -> SampleSubset:
+        return SampleSubset(np.ones(len(self.files.samples), bool))
+
+
+def recorded_genotypes(findings: Findings) -> GenotypeFiles:
+    """Those that the latest tests in each folder read. Raises GwasError if they are gone or have changed."""
+    tests: dict[Path, Record] = {}
+    for commands in (("run", "test"), ("finemap",)):
+        for record in findings.records:
+            if record["command"] in commands and record["options"].get("geno"):
+                tests.setdefault(record["folder"], record)
+    if not tests:
+        raise GwasError("no run.json names them")
+    names, sizes = [], set()
+    for record in tests.values():
+        options, base = record["options"], working_folder(record) or Path()
+        names += [str((base / name).resolve()) for name in options.get("test_geno") or options["geno"]]
+        sizes |= {*record["input_bytes"].values()}
+    sample = base / options["sample"] if options.get("sample") else None
+    files = GenotypeFiles.of(Genotypes(geno=tuple(names), sample=sample, ref_last=options.get("ref_last", False)))
+    if changed := [path for path in files.paths if path.stat().st_size not in sizes]:
+        raise GwasError(f"{changed[0]} has changed since it was analysed")
+    return files
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What a trait's own values say."""
+
+    binary: bool
+    n: int
+    n_cases: int | None
+    values: np.ndarray
+    """Adjusted for the covariates, over the genotyped samples; NaN where missing."""
+    kurtosis: float
+    gain: float | None = None
+
+
+class Phenotypes:
+    """From the model of the latest analysis, or from its tables if it had none."""
+
+    def __init__(self, findings: Findings, folders: list[Path], samples: Samples | None) -> None:
+        record = findings.latest("run", "test") or findings.latest("fit", "finemap")
+        self._model, self._study, self._groups = None, None, dict[str, int]()
+        self._n_samples, self.analysed = len(samples or ()), np.arange(len(samples or ()))
+        self._last: tuple[int, model_file.StoredGroup] | None = None
+        options = record["options"] if record else {}
+        self._weighted = bool(options.get("weights"))
+        folders = [*filter(None, [model_folder(record) if record else None]), *folders]
+        paths = [path for folder in folders if (path := folder / model_file.NAME).is_file()]
+        if paths and not options.get("no_model"):
+            self._model = model_file.ModelReader(paths[0])
+            self._place = self._model.samples.find_in(samples) if samples else np.full(len(self._model.samples), -1)
+            self.analysed = np.sort(self._place[self._place >= 0])
+            self._groups = {name: g for g in range(self._model.n_groups) for name in self._group(g).traits}
+        elif record and samples and options.get("pheno"):
+            base, given = working_folder(record) or Path(), {f.name: options[f.name] for f in fields(Tables)}
+            given |= {name: base / given[name] for name in ("pheno", "covar") if given[name]}
+            self._study = read_study(samples, Tables(**given))
+
+    def _group(self, index: int) -> model_file.StoredGroup:
+        assert self._model
+        if not self._last or self._last[0] != index:
+            self._last = index, self._model.group(index)
+        return self._last[1]
+
+    def measure(self, name: str) -> Measured | None:
+        gain, values = None, np.full(self._n_samples, np.nan)
+        if self._model and name in self._groups:
+            group, stored = self._group(self._groups[name]), self._model.trait(name)
+            trait, covariates, place = stored.trait, group.covariates, self._place[group.samples]
+            if not self._weighted:
+                loco = (stored.predictions[:-1], stored.variance_ratio[:-1], stored.response[:-1])
+                gain = effective_gain(trait, covariates, *loco)
+        elif self._study and (traits := [t for t in self._study.traits if t.name == name and t.observed.any()]):
+            trait, covariates, place = traits[0], self._study.covariates, np.arange(self._n_samples)
+        else:
+            return None
+        own = adjusted(trait, covariates)
+        values[place[place >= 0]] = own[place >= 0]
+        n_cases = int((trait.values == 1).sum()) if trait.binary else None
+        return Measured(trait.binary, int(trait.observed.sum()), n_cases, values, excess_kurtosis(own), gain)

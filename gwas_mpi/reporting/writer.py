@@ -1,0 +1,157 @@
+"""The files of a report: each rank writes its traits' figures and chapters, and the first joins them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gwas_mpi.errors import GwasError, StoppedError, few
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.results import writing
+from gwas_mpi.io.results.associations import LEADING
+from gwas_mpi.io.results.findings import Findings, read_findings
+from gwas_mpi.options.reporting import FIGURE_KINDS, Reporting
+from gwas_mpi.reporting import words
+from gwas_mpi.reporting.chapter import Chapter, Note
+from gwas_mpi.reporting.diagnosis import HowTested, of_records
+from gwas_mpi.reporting.drawing import Drawing
+from gwas_mpi.reporting.page import Page
+from gwas_mpi.reporting.sources import GenotypeLdReference, Phenotypes, noting, recorded_genotypes
+from gwas_mpi.reporting.svg import to_svg
+from gwas_mpi.reporting.traits import Context, TraitReporter
+from gwas_mpi.runtime.session import Session
+
+log = logging.getLogger(__name__)
+NAMES = PAGE, LOCI, SUMMARY = ("report.html", "loci.tsv", "report.tsv")
+FIGURES = "figures"
+STEP = "report"
+"""Every report has this one fingerprint, so that a new one replaces the last."""
+_PLOTS_IN_ALL = 2000
+_LOCI_COLUMNS = ("locus", *writing.VARIANT_COLUMNS, *LEADING, "rsid", "start", "end", "n_variants", "clumped_by")
+
+
+@dataclass(frozen=True)
+class TraitReport:
+    """A row of report.tsv. None stands for what the results cannot tell."""
+
+    trait: str
+    n_variants: int | None
+    lambda_gc: float | None
+    effective_n_gain: float | None
+    n_loci: int | None
+    n_warnings: int
+
+
+def reason_for(error: Exception) -> str:
+    return str(error) if isinstance(error, GwasError | OSError) else f"unexpected {type(error).__name__}: {error}"
+
+
+def summarise(chapter: Chapter) -> TraitReport:
+    tests = chapter.quantiles
+    n, lambda_gc, n_loci = (tests.n, tests.lambda_gc, len(chapter.loci)) if tests else (None, None, None)
+    return TraitReport(chapter.name, n, lambda_gc, chapter.gain, n_loci, chapter.n_warnings)
+
+
+class ReportWriter:
+    """Writes in the staging `folder`. No method is collective."""
+
+    def __init__(self, session: Session, options: Reporting, files: GenotypeFiles | None, folder: Path) -> None:
+        self._session, self._options, self._folder = session, options, folder
+        folders = list(dict.fromkeys(map(Path, options.results))) or [session.output.path]
+        findings = read_findings(folders, session.record)
+        by_name = {trait.name: trait for trait in findings.traits}
+        if absent := [name for name in options.traits if name not in by_name]:
+            raise GwasError(f"--traits: there are no results for {few(absent)}; there are for {few([*by_name], 20)}")
+        self._traits = [by_name[name] for name in dict.fromkeys(options.traits or by_name)]
+        self._stems, self._notes = writing.file_names(list(by_name), ""), list(of_records(findings.records))
+        self._context = context = self._find_context(findings, folders, files)
+        title = ", ".join(dict.fromkeys(folder.resolve().name for folder in folders[:3]))
+        n_ld = context.linkage.n_samples if context.linkage else 0
+        self._page = Page(title, findings.records, len(self._traits), options.hit_p, options.clump_r2, n_ld)
+        for name in (FIGURES, "chapters"):
+            (folder / name).mkdir(exist_ok=True)
+
+    def _find_context(self, findings: Findings, folders: list[Path], files: GenotypeFiles | None) -> Context:
+        options, problems, phenotypes, linkage = self._options, list[str](), None, None
+        if files is None and any({"assoc", "finemap"} & trait.tables.keys() for trait in self._traits):
+            with noting(problems):
+                files = recorded_genotypes(findings)
+            if problems:
+                text = f"Loci are clumped by distance alone, and have no LD colours. Give --geno. ({problems.pop()})"
+                self._notes.append(Note("The genotypes were not found.", text, True))
+                log.warning("The genotypes were not found. %s", text)
+        for samples in [files.samples, None] if files else [None]:  # a reference panel shares no samples
+            with noting(problems):
+                phenotypes = phenotypes or Phenotypes(findings, folders, samples)
+        if problems:
+            log.info("There are no means by genotype: %s", problems[0])  # it may name samples, so not on the page
+            text = "They need the analysed samples' traits and genotypes; run.log says what is missing."
+            self._notes.append(Note("There are no means by genotype.", text))
+        if files:
+            known = phenotypes.analysed if phenotypes and len(phenotypes.analysed) else np.arange(len(files.samples))
+            linkage = GenotypeLdReference(self._session.backend, files, known, options.ld_samples)
+        usual = int(np.clip(_PLOTS_IN_ALL // max(len(self._traits), 1), 1, 20))
+        n_plots = usual if options.locus_plots is None else options.locus_plots
+        return Context(options, HowTested.of(findings.latest("run", "test")), linkage, phenotypes, n_plots)
+
+    def write_chapters(self) -> list[Chapter]:
+        ranks, chapters = self._session.ranks, []
+        for t in (mine := ranks.share(len(self._traits))):
+            found = self._traits[t]
+            try:
+                chapter = TraitReporter(found, self._context).chapter
+            except StoppedError:
+                raise
+            except Exception as error:
+                log.info("%s could not be shown", found.name, exc_info=True)
+                chapter = Chapter(found.name, found.summary, problems=[reason_for(error)])
+                chapter.notes.append(Note("This trait could not be shown.", chapter.problems[0], True))
+            stem, pictures = self._stems[found.name], {kind: to_svg(one) for kind, one in chapter.figures.items()}
+            for kind, drawing in chapter.figures.items():
+                self._save(f"{stem}.{kind}", drawing, pictures[kind])
+            self._chapter_file(t).write_text(self._page.chapter(t, stem, chapter, pictures), encoding="utf-8")
+            chapters.append(chapter.brief())
+            self._session.progress.update(t + 1 - mine.start, len(mine))
+        return chapters
+
+    def _chapter_file(self, index: int) -> Path:
+        return self._folder / "chapters" / str(index)
+
+    def _save(self, stem: str, drawing: Drawing, picture: str) -> None:
+        for kind in set(self._options.figures).intersection(FIGURE_KINDS):
+            if kind != "svg":
+                from gwas_mpi.reporting.paper import render
+            data = picture.encode() if kind == "svg" else render(drawing, kind)
+            (self._folder / FIGURES / f"{stem}.{kind}").write_bytes(data)
+
+    def write_whole(self, chapters: Sequence[Chapter]) -> None:
+        if overview := self._page.overview(chapters):
+            self._save("loci", overview, to_svg(overview))
+        parts = (self._chapter_file(t).read_text(encoding="utf-8") for t in range(len(chapters)))
+        with (self._folder / PAGE).open("w", encoding="utf-8") as file:
+            file.writelines(self._page.whole(chapters, parts, overview, self._notes))
+        rows: list[dict[str, Any]] = [row | {"trait": chapter.name} for chapter in chapters for row in chapter.loci]
+        for row in rows:
+            row["p_value"] = "{}e{}".format(*words.scientific(min(row["neg_log_10_p_value"], 300), 4))
+        columns = {name: [row[name] for row in rows] for name in ("trait", *_LOCI_COLUMNS)}
+        writing.write_plain(self._folder / LOCI, columns)
+        rows = [vars(summarise(chapter)) for chapter in chapters]
+        columns = {name: [row[name] for row in rows] for name in TraitReport.__dataclass_fields__}
+        writing.write_plain(self._folder / SUMMARY, columns)
+
+    def replace_figures(self, names: Sequence[str]) -> None:
+        """Deletes the last report's figures, and no other file."""
+        output = self._session.output
+        for name in [name for name, step in output.record["outputs"].items() if step == STEP]:
+            if Path(name).parent == Path(FIGURES):
+                (output.path / name).unlink(missing_ok=True)
+                del output.record["outputs"][name]
+        if names:
+            (output.path / FIGURES).mkdir(exist_ok=True)
+            output.record["outputs"] |= dict.fromkeys(names, STEP)
+            output.write_record()
+        for name in names:
+            (self._folder / name).replace(output.path / name)

@@ -1,0 +1,1 @@
+"""A run's ranks and device, its output folder, its record and its checkpoints."""

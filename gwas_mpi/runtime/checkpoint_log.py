@@ -1,0 +1,112 @@
+"""Checkpoints: finished pieces of work, appended to logs that survive a kill. docs/formats.md gives the layout."""
+
+import io
+import os
+import shutil
+import struct
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import deflate
+import numpy as np
+
+from gwas_mpi.errors import GwasError
+from gwas_mpi.parallel import Ranks, Task
+
+FOLDER = "checkpoints"
+MAGIC, VERSION = b"gwas-mpi checkpoints", 1
+_HEAD = struct.Struct("<IIQI")
+"""The length of a record's key, its number of parts, its bytes after this head, and their CRC-32."""
+Blob = bytes | bytearray | memoryview
+
+
+class CheckpointLog:
+    """Records of one step, by key. Each process appends to a log of its own, and an unfinished record is ignored.
+
+    An array task sees only its own records. `put` may be called from any thread, and `sync` is collective.
+    """
+
+    def __init__(self, folder: Path, ranks: Ranks, task: Task) -> None:
+        self.folder, self._ranks, self.task = folder, ranks, task
+        self._prefix = f"task-{task.number}-of-{task.count}-" if task.count > 1 else ""
+        self._path, self._lock = folder / f"{self._prefix}{uuid.uuid4().hex}.log", threading.Lock()
+        self._index: dict[str, tuple[Path, int]] = {}
+        logs = ranks.on_first(lambda: sorted(folder.glob(f"{self._prefix}*.log")))
+        self._new = {key: (logs[i], at) for i in ranks.share(len(logs)) for key, at in _whole_records(logs[i])}
+        self.sync()
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._index
+
+    def sync(self) -> None:
+        """Makes every rank's records so far known to all."""
+        with self._lock:
+            new, self._new = self._new, {}
+        for records in self._ranks.allgather(new):
+            self._index |= records
+
+    def put(self, key: str, parts: Sequence[Blob]) -> None:
+        body = [key.encode(), np.cumsum([0, *map(len, parts)], dtype="<u8").tobytes(), *parts]
+        checksum = 0
+        for piece in body:
+            checksum = deflate.crc32(piece, checksum)
+        with self._lock:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with self._path.open("ab") as file:
+                    if not file.tell():
+                        file.write(MAGIC + bytes([VERSION]))
+                    at = file.tell() + _HEAD.size + len(body[0])
+                    file.writelines([_HEAD.pack(len(body[0]), len(parts), sum(map(len, body)), checksum), *body])
+            except BaseException:  # nothing may follow half a record
+                self._path = self._path.with_name(f"{self._prefix}{uuid.uuid4().hex}.log")
+                raise
+            self._new[key] = self._path, at + len(body[1])
+
+    def get(self, key: str, part: int, n_parts: int) -> bytes:
+        """One of the `n_parts` of a record that was there at the last `sync`."""
+        path, start = self._index[key]
+        with path.open("rb") as file:
+            low, high = struct.unpack("<2Q", os.pread(file.fileno(), 16, start - 8 * (n_parts + 1 - part)))
+            file.seek(start + low)
+            return file.read(high - low)
+
+    def put_arrays(self, key: str, arrays: Mapping[str, np.ndarray]) -> None:
+        buffer = io.BytesIO()
+        for array in (np.array(list(arrays), str), *arrays.values()):
+            np.save(buffer, np.asarray(array), allow_pickle=False)
+        self.put(key, [buffer.getbuffer()])
+
+    def get_arrays(self, key: str) -> dict[str, np.ndarray]:
+        buffer = io.BytesIO(self.get(key, 0, 1))
+        return {name: np.load(buffer) for name in np.load(buffer).tolist()}
+
+    def discard(self) -> None:
+        """Not collective: deletes the step's records, once its results are in place."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        with suppress(OSError):  # unless another step's are there
+            self.folder.parent.rmdir()
+
+
+def _whole_records(path: Path) -> Iterator[tuple[str, int]]:
+    """Each sound record's key, and where its parts begin."""
+    with path.open("rb") as file:
+        opening, size = file.read(len(MAGIC) + 1), path.stat().st_size
+        if opening[:-1] != MAGIC:
+            return
+        if opening[-1] > VERSION:
+            raise GwasError(f"{path}: format {opening[-1]} is newer than this release reads ({VERSION}); upgrade")
+        while len(head := file.read(_HEAD.size)) == _HEAD.size:
+            (key_length, n_parts, length, checksum), at = _HEAD.unpack(head), file.tell()
+            if not key_length or at + length > size or deflate.crc32(body := file.read(length)) != checksum:
+                return
+            yield body[:key_length].decode(), at + key_length + 8 * (n_parts + 1)

@@ -1,0 +1,1 @@
+"""Ancestry, relatives and LD, found from the genotypes."""

@@ -1,0 +1,131 @@
+"""The samples and variants that a user's filters leave, with a count after each."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from gwas_mpi.errors import GwasError, few
+from gwas_mpi.io.tables import chromosomes
+from gwas_mpi.io.tables.samples import Samples
+from gwas_mpi.io.tables.text import read_lines
+from gwas_mpi.io.tables.variants import Variants
+from gwas_mpi.options.common import Filters
+from gwas_mpi.options.gwas import Testing
+from gwas_mpi.parallel import Ranks
+
+Counts = dict[str, int]
+
+
+def _listed(path: Path) -> list[list[str]]:
+    """The words of each line that is not blank or a comment."""
+    lines = (line.replace('"', "").split() for line in read_lines(path))
+    return [words for words in lines if words and not words[0].startswith("#")]
+
+
+def read_sample_list(path: Path, samples: Samples) -> np.ndarray:
+    """Which of `samples` a file lists, one a line as IID or as FID and IID, with or without a header."""
+    rows = list(dict.fromkeys(tuple(re.split("[,; ]+", " ".join(words).strip(",; "))[:2]) for words in _listed(path)))
+    if not rows:
+        return np.zeros(len(samples), bool)
+    fid = [row[0] for row in rows] if all(len(row) == 2 for row in rows) else None
+    return samples.find_in(Samples(str(path), [row[-1] for row in rows], fid)) >= 0
+
+
+def filter_samples(samples: Samples, filters: Filters) -> tuple[np.ndarray, Counts]:
+    kept, counts = np.ones(len(samples), bool), Counts()
+    for flag, path, listed_stay in (("--keep", filters.keep, True), ("--remove", filters.remove, False)):
+        if path:
+            kept &= read_sample_list(path, samples) == listed_stay
+            counts.update([_left(int(kept.sum()), "samples", flag)])
+    return kept, counts
+
+
+class VariantFilter:
+    """Marks the variants that stay, a run at a time, and counts them. `options` adds `--chr` and `--region`."""
+
+    def __init__(self, filters: Filters, options: Testing | None = None) -> None:
+        listings = (("--extract", filters.extract), ("--exclude", filters.exclude))
+        self._lists = {flag: {word for words in _listed(path) for word in words} for flag, path in listings if path}
+        self._wanted = {"--chr": list(options.chr)} if options and options.chr else {}
+        self._region = options.region if options else None
+        if self._region:
+            name, self._start, self._end = parse_region(self._region)
+            self._wanted["--region"] = [name]
+        self.restart([])
+
+    def restart(self, spellings: Iterable[str]) -> None:
+        """Forgets the counts. Knowing the cohort's `spellings` of chromosomes tells its 23 from its X."""
+        self._known = {chromosomes.plain(name) for name in spellings}
+        self._left: Counter[str] = Counter()
+        self.spans: dict[str, tuple[int, int]] = {}
+        """The first and last position of each chromosome seen, as it is spelt."""
+
+    def _is_wanted(self, spelling: str, flag: str) -> bool:
+        name = chromosomes.plain(spelling)
+        return any(chromosomes.find(wanted, self._known | {name}) == name for wanted in self._wanted[flag])
+
+    def __call__(self, variants: Variants) -> np.ndarray:
+        kept, (names, chromosome), position = (
+            np.ones(len(variants), bool),
+            variants.spellings,
+            variants.position.to_numpy(),
+        )
+        low, high = np.full(len(names), 2**63 - 1), np.full(len(names), -(2**63))
+        np.minimum.at(low, chromosome, position)
+        np.maximum.at(high, chromosome, position)
+        self._widen(dict(zip(names, zip(low.tolist(), high.tolist(), strict=True), strict=True)))
+        for flag, listed in self._lists.items():
+            kept &= np.array([name in listed for name in variants.rsid.to_pylist()]) == (flag == "--extract")
+            self._left[flag] += int(kept.sum())
+        for flag in self._wanted:
+            chosen = np.array([self._is_wanted(name, flag) for name in names])[chromosome]
+            if flag == "--region":
+                chosen &= (position >= self._start) & (position <= self._end)
+                self._left["inside"] += int(chosen.sum())
+            kept &= chosen
+            self._left[flag] += int(kept.sum())
+        return kept
+
+    def _widen(self, spans: dict[str, tuple[int, int]]) -> None:
+        for name, (low, high) in spans.items():
+            self.spans[name] = min(low, self.spans.get(name, (low,))[0]), max(high, self.spans.get(name, (high,))[-1])
+
+    def counts(self, ranks: Ranks) -> Counts:
+        """Collective: how many are left after each filter. Stops if one names what is absent, or leaves nothing."""
+        left: Counter[str] = Counter()
+        for theirs, spans in ranks.allgather((self._left, dict(self.spans))):
+            left.update(theirs)
+            self._widen(spans)
+        names = list(dict.fromkeys(chromosomes.canonical(sorted(self.spans, key=chromosomes.genome_order))))
+        for flag, wanted in self._wanted.items():
+            if absent := [name for name in wanted if not chromosomes.find(name, names)]:
+                raise GwasError(f"{flag}: the genotypes have no chromosome {few(absent)}; they have {few(names, 30)}")
+        if self._region and not left["inside"]:
+            ends = [end for name, span in self.spans.items() if self._is_wanted(name, "--region") for end in span]
+            raise GwasError(
+                f"--region {self._region} holds no variant; that chromosome's run from {min(ends)} to {max(ends)}"
+            )
+        return dict(_left(left[flag], "variants", flag) for flag in (*self._lists, *self._wanted))
+
+
+def filter_variants(variants: Variants, filters: Filters, options: Testing | None = None) -> tuple[np.ndarray, Counts]:
+    """A `VariantFilter` on all variants at once."""
+    choose = VariantFilter(filters, options)
+    choose.restart(variants.spellings[0])
+    return choose(variants), choose.counts(Ranks())
+
+
+def parse_region(region: str) -> tuple[str, int, int]:
+    parts = re.fullmatch(r"(.+):(\d[\d,]*)-(\d[\d,]*)", region.replace(" ", ""))
+    if not parts:
+        raise GwasError(f"--region must look like 17:30000000-38000000, not {region!r}")
+    return parts[1], int(parts[2].replace(",", "")), int(parts[3].replace(",", ""))
+
+
+def _left(count: int, what: str, flag: str) -> tuple[str, int]:
+    if not count:
+        raise GwasError(f"{flag} leaves no {what}")
+    return f"{what} after {flag}", count

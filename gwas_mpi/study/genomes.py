@@ -1,0 +1,92 @@
+"""The variants of a penalised analysis, for one set of samples: chosen, put in order, and loaded."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from gwas_mpi.backend.layout import MISSING, alt_mean, dosage_variance
+from gwas_mpi.errors import GwasError
+from gwas_mpi.io.genotypes.files import GenotypeFiles
+from gwas_mpi.io.genotypes.subset import SampleSubset
+from gwas_mpi.io.tables.groups import read_groups
+from gwas_mpi.options.common import Filters
+from gwas_mpi.options.penalised import Candidates
+from gwas_mpi.penalised.genome import Genome, GroupedPlan, in_runs
+from gwas_mpi.penalised.penalty import Penalty
+from gwas_mpi.penalised.problem import MAX_GROUP, TraitError
+from gwas_mpi.runtime.session import Session
+from gwas_mpi.study.filters import filter_variants
+from gwas_mpi.study.loading import GenotypeLoader
+
+log = logging.getLogger(__name__)
+_WORKING_BYTES = 2**29
+_BYTES_A_SAMPLE = 2**13
+
+
+@dataclass(frozen=True)
+class Loaded:
+    genome: Genome
+    index: np.ndarray
+    """Each variant's place in the files."""
+
+
+class GenomeSource:
+    def __init__(self, session: Session, files: GenotypeFiles, filters: Filters, options: Candidates) -> None:
+        self._session, self._files, self._options = session, files, options
+        kept, counts = filter_variants(files.variants, filters)
+        session.count({"variants genotyped": len(files.variants)} | counts)
+        if files.has_dosages:
+            log.info("Each dosage is taken at its nearest hard call")
+        self._candidates = np.flatnonzero(kept).astype(np.int32)
+        self._group: np.ndarray | None = None
+        if options.groups:
+            group, self._names = read_groups(options.groups, files.variants)
+            self._group = group if options.mix < 1 else None
+        pa.default_memory_pool().release_unused()  # reading a million variants' names leaves over 100 MB there
+
+    def load(self, keep: np.ndarray, heading: str) -> Loaded:
+        """For the samples that `keep` marks. Variants lie by chromosome, or by group, and else in the files' order."""
+        session, subset = self._session, SampleSubset(keep)
+        working = _WORKING_BYTES + 3 * session.backend.workspace_bytes + _BYTES_A_SAMPLE * subset.n_samples
+        loader = GenotypeLoader(session, self._files, subset, working)
+        with session.progress.stage("Checking variants"):
+            counts = loader.count(self._candidates, self._is_usable if self._group is None else None)
+        varies, usable = in_runs(dosage_variance, counts) > 0, in_runs(self._is_usable, counts)
+        left = {"samples": subset.n_samples, "variants that vary": int(varies.sum())}
+        if not usable.any():
+            raise TraitError("no variant that varies in its samples is left, after --min-maf and --min-mac")
+        chosen = np.flatnonzero(usable)
+        order, penalty = self._arrange(self._candidates[chosen])
+        left |= {"common enough": len(order), "of those in groups": int(penalty.sizes[penalty.sizes > 1].sum())}
+        session.count(left, heading)
+        index, counts = self._candidates[chosen[order]], counts[chosen[order]]
+        plan = GroupedPlan(counts, np.zeros(len(index), np.int8), penalty)
+        del chosen, order
+        with session.progress.stage("Reading genotypes"):
+            genotypes = loader.load(index, plan)
+        return Loaded(Genome(genotypes, penalty), index)
+
+    def _is_usable(self, counts: np.ndarray) -> np.ndarray:
+        alleles = 2 * (counts.sum(axis=1) - counts[:, MISSING])
+        minor = np.rint(alleles / 2 * (1 - np.abs(1 - alt_mean(counts))))
+        common = (minor >= self._options.min_mac) & (minor >= self._options.min_maf * alleles * (1 - 1e-12))
+        return common & (dosage_variance(counts) > 0)
+
+    def _arrange(self, index: np.ndarray) -> tuple[np.ndarray, Penalty]:
+        options = self._options
+        if self._group is None:
+            order = np.argsort(self._files.variants.chromosomes[1][index], kind="stable")
+            return order, Penalty(np.arange(len(index) + 1, dtype=np.int32))
+        group = self._group[index]
+        distinct, first, place, sizes = np.unique(group, return_index=True, return_inverse=True, return_counts=True)
+        if (sizes := sizes * (distinct >= 0)).max() > MAX_GROUP:
+            raise GwasError(
+                f"--groups: {self._names[distinct[sizes.argmax()]]} in {options.groups} has {sizes.max():,} variants, "
+                f"but the limit is {MAX_GROUP:,}; split it"
+            )
+        leader = np.where(group < 0, np.arange(len(index)), first[place])
+        order = np.argsort(leader, kind="stable")
+        edges = np.flatnonzero(np.diff(leader[order], prepend=-1, append=-1)).astype(np.int32)
+        return order, Penalty(edges, options.mix, 0.5 * (options.group_weight == "sqrt"))
