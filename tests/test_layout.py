@@ -56,7 +56,7 @@ def test_every_file_is_in_a_layer():
     assert {path for part in LAYER_OF for path in sources_of(part)} == set(PACKAGE.rglob("*.py"))
 
 
-@pytest.mark.parametrize("part", LAYER_OF)
+@pytest.mark.parametrize("part", sorted(LAYER_OF))
 def test_imports_point_down(part):
     allowed = {other for other, depth in LAYER_OF.items() if depth > LAYER_OF[part]} | {part}
     if part == "montecarlo":
