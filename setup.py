@@ -6,7 +6,7 @@ setup(
     packages=[*find_packages(include=["gwas_mpi*"]), "gwas_mpi.kernels", "gwas_mpi.jobs"],
     package_dir={"gwas_mpi.kernels": "kernels", "gwas_mpi.jobs": "jobs"},
     package_data={
-        "gwas_mpi": ["py.typed", "reporting/assets/*"],
+        "gwas_mpi": ["py.typed", "__init__.pyi", "reporting/assets/*"],
         "gwas_mpi.kernels": ["*.cu", "*.cuh"],
         "gwas_mpi.jobs": ["*.sbatch", "*.sh"],
     },

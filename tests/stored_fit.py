@@ -4,6 +4,7 @@ import numpy as np
 from support import operator_for
 
 from gwas_mpi.core.designs import make_designs
+from gwas_mpi.core.families import BINOMIAL
 from gwas_mpi.mixed.cavi import CoordinateAscent
 from gwas_mpi.mixed.models import Models, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
@@ -25,7 +26,7 @@ def fit(folder):
     everyone = make_designs(genotypes, np.ones((1, n)), np.ones((1, n)))
     optimiser = CoordinateAscent(genotypes, block_correlations(genotypes, everyone, Progress()), Progress())
     optimiser.checkpoints = StoredCheckpoints(CheckpointLog(folder, Ranks(), Task()), Ranks())
-    outcomes = Outcomes(True, values, 0 * values, weights, np.ones(1))
+    outcomes = Outcomes(BINOMIAL, values, 0 * values, weights, np.ones(1))
     models = Models.cold(optimiser, outcomes, first, first, [Prior(0.2, -0.5, 0.5), Prior(1.0, -0.5, 0.3)])
     optimiser.fit(models, designs, 1e-4)
     return models

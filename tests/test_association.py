@@ -8,14 +8,17 @@ from scipy.stats import chi2
 from scipy.stats import t as student
 from support import codes_of, correlation, read_bed
 
-from gwas_mpi.assoc.base import Associations, LocoOffset
+from gwas_mpi.assoc.base import AssociationOptions
 from gwas_mpi.assoc.linear import LinearTest
 from gwas_mpi.assoc.logistic import LogisticTest
+from gwas_mpi.assoc.results import Associations
 from gwas_mpi.assoc.weighted import WeightedTest
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.layout import pack
 from gwas_mpi.core.distributions import student_tails
+from gwas_mpi.core.families import BINOMIAL, GAUSSIAN
 from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.traits import Trait
 
 
@@ -33,10 +36,10 @@ def test_each_trait_is_tested_on_its_own_samples(backend, sparse_share):
     values[1, dosages[0] > 0] = np.nan  # missing by genotype
     values[2, covariates[2] == 1] = np.nan  # a covariate is constant
     values[3, 5] = 1e4
-    traits, prediction = [Trait(str(t), row, False) for t, row in enumerate(values)], 0.3 * rng.standard_normal(n)
-    test = LinearTest(backend, traits)
+    traits, prediction = [Trait(str(t), row, GAUSSIAN) for t, row in enumerate(values)], 0.3 * rng.standard_normal(n)
+    test = LinearTest(backend, traits, AssociationOptions())
     test.set_covariates(covariates)
-    test.set_nulls([LocoOffset(prediction, variance_ratio=1.21, response=0.8) for trait in traits])
+    test.set_offsets([LocoOffset(prediction, variance_ratio=1.21, attenuation=0.8) for trait in traits])
     for trait, found in zip(traits, test.run(pack(codes_of(dosages))), strict=True):
         with pytest.warns(RuntimeWarning, match="empty slice"):
             beta, z = reference.score_test(dosages, trait.values - prediction, covariates)
@@ -70,10 +73,13 @@ def test_weighted_least_squares_with_the_sandwich_variance(backend):
     covariates, weights = rng.standard_normal((2, n)), 50 * rng.lognormal(size=n)
     values = rng.standard_normal((2, n)) * (1 + np.nan_to_num(dosages[0]))
     values[1, :100] = np.nan
-    traits, nobody = [Trait("y", row, False) for row in values], Kinship(np.ones(n), np.zeros((0, 2), int), np.zeros(0))
-    test = WeightedTest(backend, traits, weights, nobody)
+    traits, nobody = (
+        [Trait("y", row, GAUSSIAN) for row in values],
+        Kinship(np.ones(n), np.zeros((0, 2), int), np.zeros(0)),
+    )
+    test = WeightedTest(backend, traits, AssociationOptions(), weights, nobody)
     test.set_covariates(covariates)
-    test.set_nulls([LocoOffset(np.zeros(n), 1.0, 1.0)] * 2)
+    test.set_offsets([LocoOffset(np.zeros(n), 1.0, 1.0)] * 2)
     for trait, found in zip(traits, test.run(pack(codes_of(dosages))), strict=True):
         kept = trait.observed
         y, w, null = trait.values[kept], weights[kept], np.vstack([np.ones(n), covariates])[:, kept]
@@ -86,9 +92,9 @@ def test_weighted_least_squares_with_the_sandwich_variance(backend):
 
 
 def logistic_results(backend, dosages, cases, covariates, offset, correction="firth"):
-    test = LogisticTest(backend, [Trait("y", cases.astype(float), True)], correction)
+    test = LogisticTest(backend, [Trait("y", cases.astype(float), BINOMIAL)], AssociationOptions(correction=correction))
     test.set_covariates(covariates)
-    test.set_nulls([LocoOffset(offset, 1.0, 1.0)])
+    test.set_offsets([LocoOffset(offset, 1.0, 1.0)])
     return test.run(pack(codes_of(dosages)))[0]
 
 

@@ -14,6 +14,7 @@ from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.commands import association_pass
 from gwas_mpi.core.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.core.designs import designs_for, make_designs
+from gwas_mpi.core.families import GAUSSIAN
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed.cavi import CoordinateAscent
 from gwas_mpi.mixed.memory import FitMemory
@@ -57,9 +58,9 @@ def everyone_of(genotypes, n_covariates=0):
 
 def passes(n_blocks, n_models):
     genotypes = operator(4 * n_blocks, n_blocks)
-    designs, trait = everyone_of(genotypes), Trait("y", np.random.default_rng(2).standard_normal(200), False)
+    designs, trait = everyone_of(genotypes), Trait("y", np.random.default_rng(2).standard_normal(200), GAUSSIAN)
     optimiser = CoordinateAscent(genotypes, block_correlations(genotypes, designs, Progress()), Progress())
-    outcomes, first = Outcomes.of(genotypes.backend, [trait], designs.covariates, False), np.zeros(n_models, int)
+    outcomes, first = Outcomes.of(genotypes.backend, [trait], designs.covariates), np.zeros(n_models, int)
     models = Models.cold(optimiser, outcomes, first, first, [Prior(0.1, -0.5, 0.5)] * n_models)
     return Sweeper(genotypes, optimiser.correlations, models, designs), Coordinator(genotypes, models, designs, 0)
 

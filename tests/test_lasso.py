@@ -12,6 +12,7 @@ from gwas_mpi.backend.cuda import CudaBackend
 from gwas_mpi.backend.layout import pack
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.backend.rows import Rows
+from gwas_mpi.core.families import BINOMIAL, GAUSSIAN
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.tables.groups import read_groups
@@ -139,7 +140,9 @@ def test_awkward_problems_meet_the_kkt_conditions(seed, binary, mix, missing):
     y = (y > np.quantile(y, rng.choice([0.5, 0.88]))).astype(float) if binary else y
     group = np.cumsum(rng.random(len(x)) < (0.3 if mix < 1 else 1))
     edges = np.flatnonzero(np.diff(group, prepend=-1, append=-1)).astype(np.int32)
-    regression = regression_of(dosages, Trait("y", y, binary), covariates, Penalty(edges, mix))
+    regression = regression_of(
+        dosages, Trait("y", y, BINOMIAL if binary else GAUSSIAN), covariates, Penalty(edges, mix)
+    )
     weights = rng.poisson(1.0, n)
     fits = [Fit(lambdas=[0.9, 0.5, 0.2], relative=True), Fit(max_active=6, weights=weights, held_out=weights == 0)]
     for fit, path in zip(fits, solve(regression, fits), strict=True):
@@ -162,7 +165,7 @@ def test_remembering_gram_matrices_changes_nothing(study, monkeypatch, cuda_visi
     dosages, curvature = dosages[np.nanstd(dosages, axis=1) > 0], rng.uniform(0.1, 0.25, 300)
     with cuda_visible():
         backend, found = CpuBackend() if device == "cpu" else CudaBackend(0), []
-        trait, covariates = Trait("y", curvature, False), study.covariates[1:, :300]
+        trait, covariates = Trait("y", curvature, GAUSSIAN), study.covariates[1:, :300]
         regression = regression_of(dosages, trait, covariates, Penalty(np.arange(len(dosages) + 1)), backend)
         for remember in (False, True):
             hessians = hessian.Hessians(regression)

@@ -14,6 +14,7 @@ from gwas_mpi.backend.layout import pack, padded
 from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.core.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.core.designs import make_designs
+from gwas_mpi.core.families import BINOMIAL, GAUSSIAN
 from gwas_mpi.core.kinship import Kinship
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed import loco
@@ -73,7 +74,7 @@ def problem(cohort):
 def fitted(cohort, problem, prior, design, optimiser=None):
     optimiser, designs = optimiser or problem[0], problem[1]
     values = cohort.y[None].astype(np.float32)
-    outcomes = Outcomes(False, values, 0 * values, designs.weights[[design]], np.ones(1))
+    outcomes = Outcomes(GAUSSIAN, values, 0 * values, designs.weights[[design]], np.ones(1))
     models = Models.cold(optimiser, outcomes, np.zeros(1, int), np.array([design]), [prior])
     optimiser.fit(models, designs, 1e-4 if optimiser is problem[0] else 0.005)
     assert models.converged.all()
@@ -120,7 +121,7 @@ def test_stochastic_vi_finds_what_coordinate_ascent_does(cohort, problem, prior)
 
 
 def binary_problem(cohort, problem, cases, optimiser, prior):
-    outcomes = Outcomes.of(CpuBackend(), [Trait("y", cases.astype(float), True)], problem[1].covariates, binary=True)
+    outcomes = Outcomes.of(CpuBackend(), [Trait("y", cases.astype(float), BINOMIAL)], problem[1].covariates)
     designs = make_designs(cohort.genotypes, problem[1].covariates, outcomes.curvature.astype(float))
     return Models.cold(optimiser, outcomes, np.zeros(1, int), np.zeros(1, int), [prior]), designs
 
@@ -153,7 +154,7 @@ def test_stochastic_gradients_match_finite_differences(cohort, problem, binary):
     models, designs = binary_problem(cohort, problem, cohort.y > 0, optimiser, prior)
     if not binary:
         outcomes, designs = (
-            Outcomes.of(CpuBackend(), [Trait("y", cohort.y, False)], problem[1].covariates, False),
+            Outcomes.of(CpuBackend(), [Trait("y", cohort.y, GAUSSIAN)], problem[1].covariates),
             problem[1],
         )
         models = Models.cold(optimiser, outcomes, np.zeros(1, int), np.zeros(1, int), [prior])
@@ -209,8 +210,8 @@ def test_loco_fits_match_exact_solves(cohort, problem, monkeypatch):
         )
         assert np.linalg.norm((cohort.y - prediction)[kept] - inverse @ y) < 0.015 * np.linalg.norm(inverse @ y)
         responses.append((x[own] @ inverse * x[own]).sum() / (x[own] ** 2).sum())
-    assert fit.response[:-1] == pytest.approx(responses, rel=0.04)
-    assert fit.response.max() < 0.85
+    assert fit.attenuation[:-1] == pytest.approx(responses, rel=0.04)
+    assert fit.attenuation.max() < 0.85
 
 
 def test_heritability_matches_exact_haseman_elston(cohort, problem, monkeypatch):
@@ -329,7 +330,7 @@ def test_qc_thinning_and_scaffolds():
     counts = np.array([good, rare, uncalled, all_het] * 500)
     names, chromosome = [f"scaffold{i}" for i in range(100)], np.arange(2000)[::-1] // 20
     selection = select_variants(counts, names, chromosome, Fitting(model_variants=200))
-    assert list(selection.counts.values()) == [2000, 1500, 500, 200]
+    assert [count.n for count in selection.counts] == [2000, 1500, 500, 200]
     assert (selection.index % 4 == 0).all()
     assert selection.plan.n_segments == 40
     assert [selection.segment_of[names[c]] for c in chromosome[selection.index]] == selection.plan.segment.tolist()
@@ -344,7 +345,8 @@ def test_hla_is_left_out_of_human_genomes_only():
 def test_traits_on_different_samples_are_fitted_apart():
     spans = {"all": (0, 100), "most": (20, 100), "left": (0, 40), "more left": (0, 45), "right": (60, 100)}
     traits = [
-        Trait(name, np.where(np.isin(np.arange(100), range(*span)), 1.0, np.nan), False) for name, span in spans.items()
+        Trait(name, np.where(np.isin(np.arange(100), range(*span)), 1.0, np.nan), GAUSSIAN)
+        for name, span in spans.items()
     ]
     groups = [(int(samples.sum()), [trait.name for trait in members]) for samples, members in group_traits(traits)]
     assert groups == [(100, ["all", "most"]), (45, ["more left", "left"]), (40, ["right"])]

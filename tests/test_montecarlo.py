@@ -9,6 +9,7 @@ from support import cli, read_bed, read_table, simulate, value_columns, write_ta
 
 import gwas_mpi
 from gwas_mpi import GwasError
+from gwas_mpi.core.families import BINOMIAL
 from gwas_mpi.core.kinship import Kinship
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.montecarlo import Fit, Scan
@@ -142,7 +143,7 @@ def pedigree():
 def test_splits_and_resamples_keep_families_and_cases():
     rng, kinship = np.random.default_rng(0), pedigree()
     cases = (rng.random(1200) < 0.1).astype(float)
-    families = KinGroups(kinship, Trait("y", cases, True))
+    families = KinGroups(kinship, Trait("y", cases, BINOMIAL))
     halves, counts = np.array([families.split(rng, 2) for _ in range(50)]), families.resample(rng)
     for rows in (halves, counts[None]):
         assert (rows[:, kinship.pairs[:, 0]] == rows[:, kinship.pairs[:, 1]]).all()

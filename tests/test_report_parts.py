@@ -10,6 +10,8 @@ from scipy import stats
 from support import codes_of, read_table
 
 from gwas_mpi.backend.layout import pack
+from gwas_mpi.core.families import BINOMIAL
+from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.io.results import reading, writing
 from gwas_mpi.reporting import words
@@ -89,7 +91,7 @@ def test_a_binary_trait_gains_what_its_score_tests_gain():
     risk = 1 / (1 + np.exp(1 - prediction))
     status = (rng.random(n) < 1 / (1 + np.exp(1 - prediction - 0.2 * variant))).astype(float)
     with_it, without = ((variant @ (status - p)) ** 2 / np.mean(p * (1 - p)) for p in (risk, status.mean()))
-    gain = effective_gain(Trait("Y", status, True), np.zeros((0, n)), prediction[None], np.ones(1), np.ones(1))
+    gain = effective_gain(Trait("Y", status, BINOMIAL), np.zeros((0, n)), [LocoOffset(prediction)])
     assert 1 + gain == pytest.approx(with_it / without, rel=0.06)
 
 

@@ -15,11 +15,14 @@ from support import read_bed, read_table, run, value_columns, write_bed, write_t
 
 import gwas_mpi
 from gwas_mpi import GwasError
-from gwas_mpi.assoc.base import GenotypeCoding, LocoOffset
+from gwas_mpi.assoc.base import AssociationOptions
+from gwas_mpi.assoc.columns import GenotypeCoding
 from gwas_mpi.assoc.linear import LinearTest
 from gwas_mpi.assoc.logistic import LogisticTest
 from gwas_mpi.assoc.weighted import WeightedTest
+from gwas_mpi.core.families import BINOMIAL, GAUSSIAN
 from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
@@ -70,19 +73,21 @@ def test_dosages_of_hard_calls_give_their_results_in_every_test(backend, sparse_
     covariates, y = np.vstack([rng.standard_normal(n), rng.random(n) < 0.3]), rng.standard_normal((2, n))
     y += np.nan_to_num(dosages[[0, 1, 2, 4]] - [[0], [0], [0], [2]]).T @ [2, 1, 0.5, 1]
     y[1, :300] = np.nan
-    amounts, cases = ([Trait("y", row, i == 1) for row in rows] for i, rows in enumerate((y, (y > 2) + 0 * y)))
+    amounts, cases = (
+        [Trait("y", row, family) for row in rows] for family, rows in ((GAUSSIAN, y), (BINOMIAL, (y > 2) + 0 * y))
+    )
     files, everyone = GenotypeFiles([write_bed(tmp_path / "g", dosages, [1] * 12)]), SampleSubset(np.ones(n, bool))
     nobody, weights = Kinship(np.ones(n), np.zeros((0, 2), int), np.zeros(0)), rng.lognormal(size=n)
     for kind, traits, more in (
         (LinearTest, amounts, ()),
-        (LogisticTest, cases, ("firth",)),
+        (LogisticTest, cases, ()),
         (WeightedTest, amounts, (weights, nobody)),
     ):
         found = []
         for read in (files.read, files.read_dosages):
-            test = kind(backend, traits, *more, GenotypeCoding(dosages=read == files.read_dosages))
+            test = kind(backend, traits, AssociationOptions(GenotypeCoding(dosages=read == files.read_dosages)), *more)
             test.set_covariates(covariates)
-            test.set_nulls([LocoOffset(np.zeros(n), 1.0, 1.0)] * 2)
+            test.set_offsets([LocoOffset(np.zeros(n), 1.0, 1.0)] * 2)
             found.append(test.run(read(np.arange(12), everyone)))
         for hard, soft in zip(*found, strict=True):
             np.testing.assert_allclose(soft.beta / hard.standard_error, hard.beta / hard.standard_error, atol=2e-3)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gwas_mpi import GwasError
+from gwas_mpi.core.families import BINOMIAL, GAUSSIAN
 from gwas_mpi.io.tables.samples import Samples
 from gwas_mpi.options.common import Tables
 from gwas_mpi.study.tables import read_study
@@ -47,7 +48,7 @@ def numbered(n):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_values(tmp_path, form):
     (trait,) = study(tmp_path, FORMS[form]).traits
-    assert (trait.name, trait.binary) == ("height", False)
+    assert (trait.name, trait.family) == ("height", GAUSSIAN)
     np.testing.assert_array_equal(trait.values, [1.5, np.nan, -2, 30])
 
 
@@ -116,7 +117,7 @@ def test_an_absent_trait_lists_those_present(tmp_path):
 def test_codings(tmp_path, values, options, expected, binary):
     (trait,) = study(tmp_path, column(values), samples=numbered(4), **options).traits
     np.testing.assert_array_equal(trait.values, expected)
-    assert trait.binary == binary
+    assert trait.family is (BINOMIAL if binary else GAUSSIAN)
 
 
 @pytest.mark.parametrize(

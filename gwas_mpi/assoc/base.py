@@ -1,99 +1,81 @@
-"""What every association test takes and gives."""
+"""What every association test takes and does."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 
+from gwas_mpi.assoc.columns import GenotypeCoding, SampleSets
+from gwas_mpi.assoc.results import Associations
+from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.core.distributions import normal_tails, student_tails
-
-if TYPE_CHECKING:
-    from gwas_mpi.assoc.columns import SampleSets
-
-
-@dataclass(frozen=True)
-class LocoOffset:
-    """What step 1 found for one trait and the chromosome under test."""
-
-    prediction: Array
-    variance_ratio: float
-    response: float
+from gwas_mpi.core.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.core.null_model import LocoOffset, NullModel
+from gwas_mpi.core.schema import Schema
+from gwas_mpi.core.traits import Trait
 
 
 @dataclass(frozen=True)
-class GenotypeCoding:
-    """How a test takes genotypes."""
-
-    dosages: bool = False
-    """Whether they come as `Dosages`, and not as packed rows."""
-    coding: str = "additive"
-    """Or "dominant" or "recessive", in ALT."""
-    haploid: np.ndarray | None = None
-    """Samples that may have one copy, although coded 0 or 2. Allele counts and frequencies then count it once."""
+class AssociationOptions:
+    coding: GenotypeCoding = field(default_factory=GenotypeCoding)
+    correction: str = "firth"
+    """Or "spa": for a binary trait's tails."""
+    exact: bool = False
+    """Whether a quantitative trait gets the t-test of least squares, with the full model's residual variance."""
 
 
-@dataclass(frozen=True)
-class Associations:
-    """Results per ALT allele; NaN where a variant cannot be tested.
+class AssociationTest(ABC):
+    """Tests many traits of one family in each product. It is told their covariates, and then their offsets.
 
-    Arrays are [n_traits, n_variants]. Indexing, or iterating, gives one trait's.
+    A shallow copy keeps its own of both. Arrays may be on the host or on the device.
     """
 
-    beta: np.ndarray
-    standard_error: np.ndarray
-    frequency: np.ndarray
-    n: np.ndarray
-    """Samples with both the trait and a call."""
-    minor_count: np.ndarray
-    info: np.ndarray | None = None
-    degrees_of_freedom: np.ndarray | None = None
-    """Of beta / standard error, if that is Student's t and not normal."""
-    more: dict[str, np.ndarray] = field(default_factory=dict)
-    """The test's own `columns`."""
+    schema: ClassVar[Schema] = {}
+    """Its own columns, which it gives as `Associations.more`."""
 
-    def __getitem__(self, trait: int) -> "Associations":
-        return _merged([self], lambda arrays: arrays[0][trait])
+    def __init__(self, backend: Backend, traits: Sequence[Trait], options: AssociationOptions) -> None:
+        self._backend = backend
+        self._options = options
+        self._dosages = options.coding.dosages
+        self._traits = [trait.on(backend) for trait in traits]
+        masks = [trait.observed for trait in traits] + self._further_masks(traits)
+        self.sets = SampleSets(backend, masks, options.coding)
+        self._set_of = self.sets.index[: len(traits)]
+        self._weights = backend.to_device(self.sets.masks[: self._set_of.max() + 1]).astype(float)
+        """Of the samples in each of the traits' sets."""
 
     @staticmethod
-    def join(parts: Sequence["Associations"]) -> "Associations":
-        """Of consecutive runs of variants."""
-        return parts[0] if len(parts) == 1 else _merged(parts, lambda arrays: np.concatenate(arrays, axis=-1))
-
-    @property
-    def neg_log10_p(self) -> np.ndarray:
-        z = np.abs(self.beta / self.standard_error).ravel()
-        if self.degrees_of_freedom is None:
-            return normal_tails(z).reshape(self.beta.shape)
-        return student_tails(z, np.maximum(self.degrees_of_freedom, 1).astype(float).ravel()).reshape(self.beta.shape)
-
-
-def _merged(parts: Sequence[Associations], merge: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Associations:
-    """Applies `merge` to the parts' arrays of each name."""
-
-    def merged(arrays: Sequence[Any]) -> Any:
-        if isinstance(arrays[0], dict):
-            return {name: merged([part[name] for part in arrays]) for name in arrays[0]}
-        return None if arrays[0] is None else merge(arrays)
-
-    return Associations(**merged([vars(part) for part in parts]))
-
-
-class AssociationTest(Protocol):
-    """Tests many traits in each product. It is made for those traits, and then told the rest, in this order.
-
-    A shallow copy keeps its own covariates and null models. Arrays may be on the host or on the device.
-    """
-
-    sets: "SampleSets"
+    def _further_masks(traits: Sequence[Trait]) -> list[np.ndarray]:
+        """Other samples whose calls it counts. In `sets.index` they follow the traits' own."""
+        return []
 
     def set_covariates(self, covariates: Array) -> None:
         """Takes [n_covariates, n_samples], without an intercept."""
+        covariates = with_intercept(self._backend.to_device(covariates))
+        self._bases = self._backend.map(lambda weights: orthonormal_basis(covariates, weights), list(self._weights))
 
-    def set_nulls(self, nulls: Sequence[LocoOffset]) -> None:
-        """Takes each trait's null model for the variants that follow."""
+    @abstractmethod
+    def set_offsets(self, offsets: Sequence[LocoOffset]) -> None:
+        """Fits each trait's null model, for the variants that follow."""
 
+    @abstractmethod
     def run(self, genotypes: np.ndarray | Dosages) -> Associations:
         """Tests a run of variants for each trait, and waits for the device once. Several threads may do so at once."""
+
+    def _fit_nulls(self, offsets: Sequence[LocoOffset]) -> list[NullModel]:
+        """Of all traits; those with the same samples together."""
+        nulls: dict[int, NullModel] = {}
+        for s in range(len(self._bases)):
+            members = np.flatnonzero(self._set_of == s).tolist()
+            nulls.update(zip(members, self._fit_some(members, offsets), strict=True))
+        return [nulls[t] for t in range(len(offsets))]
+
+    def _fit_some(self, members: Sequence[int], offsets: Sequence[LocoOffset]) -> list[NullModel]:
+        """Of some traits that have the same samples."""
+        s = self._set_of[members[0]]
+        traits = [self._traits[t] for t in members]
+        own = [replace(offsets[t], prediction=self._backend.to_device(offsets[t].prediction)) for t in members]
+        return traits[0].family.fit(traits, self._bases[s], self._weights[s], own)

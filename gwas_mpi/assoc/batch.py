@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.assoc.base import Associations
 from gwas_mpi.assoc.columns import CODED_VALUES, Bundle, Columns, SampleSets
+from gwas_mpi.assoc.results import Associations
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.cpu.missing import MissingCalls
 from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane
@@ -69,7 +69,7 @@ class VariantBatch(Batch):
 
     def __init__(self, backend: Backend, codes: np.ndarray, bundle: Bundle) -> None:
         self.genotypes, self._powers, sets, n_sets = codes, bundle.powers, bundle.sets, len(bundle.sets.masks)
-        on_device, (top, middle) = backend.to_device(codes), CODED_VALUES[sets.reading.coding]
+        on_device, (top, middle) = backend.to_device(codes), CODED_VALUES[sets.coding.mode]
         counts = backend.count_codes(on_device, sets.packed)
         # The device chooses x as `_code` will, and a GPU takes missing calls for granted, so that it need not be asked.
         plain, mirrored, uncalled = sets.tables_on_device
@@ -110,8 +110,8 @@ class DosageBatch(Batch):
         self._sparse = MissingCalls.find(dosages.levels, backend.sparse_share) if dosages.any_missing else None
         self._is_dense = dosages.any_missing and not self._sparse
         planes = (Plane.LEVEL, Plane.SQUARE_LOW, Plane.SQUARE_HIGH, *([Plane.MISSING] if self._is_dense else []))
-        masks, is_recoded = sets.columns.words.words, sets.reading.coding != "additive"
-        self.genotypes = _recoded(dosages, sets.reading.coding) if is_recoded else dosages.levels
+        masks, is_recoded = sets.columns.words.words, sets.coding.mode != "additive"
+        self.genotypes = _recoded(dosages, sets.coding.mode) if is_recoded else dosages.levels
         wanted = {"coded": backend.dot_words(backend.to_device(self.genotypes), planes, bundle.words, bundle.n_squared)}
         if is_recoded:
             wanted["alt"] = backend.dot_words(backend.to_device(dosages.levels), planes, masks)
@@ -131,7 +131,7 @@ class DosageBatch(Batch):
         expected[expected <= 0] = np.nan
         impute, mach = 1 - (2 * total - hets - squares) / expected, (squares - 2 * frequency * total) / expected
         self.info = np.clip(np.where(dosages.has_probabilities, impute, mach), 0, 1)
-        self._code(CODED_VALUES[sets.reading.coding][0], coded[1][:n_sets], coded[2][:n_sets])
+        self._code(CODED_VALUES[sets.coding.mode][0], coded[1][:n_sets], coded[2][:n_sets])
 
     def _sums(self, columns: Columns, by_plane: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The products of `columns` with the missing indicator, with the other dosages, and with their squares."""

@@ -1,11 +1,11 @@
 """What variants under test are multiplied by: sets of samples, and rows over samples."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from gwas_mpi.assoc.base import GenotypeCoding
 from gwas_mpi.backend.base import Backend, Int8Rows, slices_for
 from gwas_mpi.backend.cpu.missing import by_sample
 from gwas_mpi.backend.dosages import Int16Rows, to_words
@@ -16,25 +16,37 @@ CODED_VALUES = {"additive": (2, 1), "dominant": (1, 1), "recessive": (1, 0)}
 """Of two ALT alleles, and of one."""
 
 
+@dataclass(frozen=True)
+class GenotypeCoding:
+    """How a test takes genotypes."""
+
+    dosages: bool = False
+    """Whether they come as `Dosages`, and not as packed rows."""
+    mode: str = "additive"
+    """Or "dominant" or "recessive", in ALT."""
+    haploid: np.ndarray | None = None
+    """Samples that may have one copy, although coded 0 or 2. Allele counts and frequencies then count it once."""
+
+
 class SampleSets:
     """The distinct ones among several masks of samples, and how their genotypes are read."""
 
-    def __init__(self, backend: Backend, masks: Sequence[np.ndarray], reading: GenotypeCoding | None = None) -> None:
+    def __init__(self, backend: Backend, masks: Sequence[np.ndarray], coding: GenotypeCoding) -> None:
         place: dict[bytes, int] = {}
-        self.reading = reading or GenotypeCoding()
+        self.coding = coding
         self.index = np.array([place.setdefault(mask.tobytes(), len(place)) for mask in masks])
         self.masks = np.array([np.frombuffer(key, bool) for key in place])
-        haploid = self.reading.haploid
+        haploid = self.coding.haploid
         self.tallied = self.masks if haploid is None else np.vstack([self.masks, self.masks & haploid])
         """The masks, and then perhaps those of their samples that may have one copy."""
         self.sizes = np.count_nonzero(self.tallied, axis=1, keepdims=True)
-        if self.reading.dosages:
+        if self.coding.dosages:
             self.masks_as_words, ones = pad_samples(self.tallied, np.int16), np.ones(len(self.tallied))
             self.columns = Columns(backend, backend.to_device(self.tallied, np.int8), np.arange(len(ones)), 1, True)
             self.columns.words = Int16Rows(backend.to_device(self.masks_as_words), ones, self.columns.total)
         else:
             self.packed = backend.to_device(pack(self.tallied))
-            self.tables = _coded_tables(*CODED_VALUES[self.reading.coding])
+            self.tables = _coded_tables(*CODED_VALUES[self.coding.mode])
             self.tables_on_device = backend.to_device(self.tables)
 
 
@@ -74,7 +86,7 @@ class Bundle:
     ) -> None:
         """`plain` are multiplied by the variants, and `squared` by their squares."""
         self.sets, self.powers = sets, dict.fromkeys(squared, 2) | dict.fromkeys(plain, 1)
-        if sets.reading.dosages:
+        if sets.coding.dosages:
             members = [sets.columns, *self.powers]
             edges = np.cumsum([0, *(len(columns.words.words) for columns in members)]).tolist()
             self.rows = {columns: slice(*run) for columns, run in zip(members, pairwise(edges), strict=True)}

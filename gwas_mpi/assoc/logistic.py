@@ -6,91 +6,111 @@ With p the null model's probabilities, W = p (1 - p), and x the variant adjusted
 """
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
-from gwas_mpi.assoc.base import Associations, GenotypeCoding, LocoOffset
-from gwas_mpi.assoc.batch import WeightedAdjustment, batch_of
-from gwas_mpi.assoc.columns import Bundle, Columns, SampleSets
+from gwas_mpi.assoc.base import AssociationTest
+from gwas_mpi.assoc.batch import Batch, WeightedAdjustment, batch_of
+from gwas_mpi.assoc.columns import Bundle, Columns
+from gwas_mpi.assoc.results import Associations
 from gwas_mpi.assoc.tails import Doubtful, NullSamples, correct_tails
-from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.core.covariates import orthonormal_basis, with_intercept
-from gwas_mpi.core.logistic import expit, fit_logistic
+from gwas_mpi.core.covariates import orthonormal_basis, transformed, with_intercept
+from gwas_mpi.core.null_model import LocoOffset
+from gwas_mpi.core.schema import Kind, Schema
 from gwas_mpi.core.traits import Trait
 
-COLUMNS = ("n_cases", "n_controls", "test")
 _NOMINAL_Z = 1.959964
+"""p = 0.05. Nobody acts on a weaker result, so its tail is left as it is."""
 _RARE = 0.05
+"""Below this share of carriers or of cases, a score is skewed."""
 _LITTLE_INFORMATION = 50
+"""With x'Wx below this, the score sums too few cases to be normal."""
 _FAR_Z = 5
+"""This far out, even a slight skew changes the p-value."""
+_NO_INFORMATION = 1e-6
+"""Carriers that the covariates separate have no weight, and leave only rounding errors."""
 
 
-class LogisticTest:
-    """An `AssociationTest`. `correction` is "firth" or "spa"."""
+class LogisticTest(AssociationTest):
+    schema: ClassVar[Schema] = {"n_cases": Kind.COUNT, "n_controls": Kind.COUNT, "test": Kind.TEXT}
 
-    def __init__(
-        self, backend: Backend, traits: Sequence[Trait], correction: str, reading: GenotypeCoding | None = None
-    ) -> None:
-        self._backend, self._traits, self._correction = backend, [trait.on(backend) for trait in traits], correction
-        self.sets = SampleSets(
-            backend, [trait.observed for trait in traits] + [trait.values == 1 for trait in traits], reading
-        )
-        self._set_of, self._cases_of = self.sets.index.reshape(2, -1)
-        self._masks = backend.to_device(self.sets.masks[: self._set_of.max() + 1])
+    @staticmethod
+    def _further_masks(traits: Sequence[Trait]) -> list[np.ndarray]:
+        return [trait.values == 1 for trait in traits]
 
     def set_covariates(self, covariates: Array) -> None:
-        backend, covariates = self._backend, with_intercept(self._backend.to_device(covariates))
-        self._plain_bases = backend.map(lambda mask: orthonormal_basis(covariates, mask), list(self._masks))
+        super().set_covariates(covariates)
+        backend = self._backend
         # The host corrects the tails, with one basis for all traits.
-        self._shared_basis = orthonormal_basis(covariates, self._masks.any(axis=0))
-        self._shared = NullSamples.of(backend.to_host(self._shared_basis.astype(np.float32)))
+        anyone = self._weights.any(axis=0)
+        shared = orthonormal_basis(with_intercept(backend.to_device(covariates)), anyone)
+        self._shared = NullSamples.of(backend.to_host(shared.astype(np.float32)))
+        shared *= anyone
+        self._bases_on_shared = [backend.to_host(basis @ shared.T) for basis in self._bases]
 
-    def set_nulls(self, nulls: Sequence[LocoOffset]) -> None:
-        backend, xp, dosages = self._backend, self._backend.xp, self.sets.reading.dosages
-        size, n_samples = max(map(len, self._plain_bases)), self._masks.shape[1]
-        probabilities, weights, residuals = backend.empty((3, len(nulls), n_samples), np.float32)
-        rows = xp.zeros((len(nulls), size, n_samples), np.float32)
-        to_shared = xp.zeros((len(nulls), size, len(self._shared_basis)))
-        dual = self._shared_basis * self._masks.any(axis=0)
+    def set_offsets(self, offsets: Sequence[LocoOffset]) -> None:
+        backend = self._backend
+        n_traits = len(offsets)
+        size = max(map(len, self._bases))
+        n_samples = self._weights.shape[1]
+        risks, weights, residuals = backend.empty((3, n_traits, n_samples), np.float32)
+        rows = backend.xp.zeros((n_traits, size, n_samples), np.float32)
+        self._to_shared = np.zeros((n_traits, size, len(self._shared.basis)))
 
         def fit(t: int) -> None:
-            trait, plain = self._traits[t], self._plain_bases[self._set_of[t]]
-            offset, observed = backend.to_device(nulls[t].prediction), self._masks[self._set_of[t]]
-            probabilities[t] = p = expit(fit_logistic(trait.values, offset, plain, observed)) * observed
-            weights[t] = variance = p * (1 - p)
-            residuals[t] = trait.filled - p
-            basis = orthonormal_basis(plain, variance)
-            to_shared[t, : len(basis)] = basis @ dual.T
-            basis *= variance
+            [null] = self._fit_some([t], offsets)
+            risks[t] = null.trait.filled - null.residual
+            weights[t] = null.weights
+            residuals[t] = null.residual
+            basis = transformed(null.whitener, null.covariates)
+            basis *= null.weights
             rows[t, : len(basis)] = basis
+            self._to_shared[t, : len(basis)] = null.whitener @ self._bases_on_shared[self._set_of[t]]
 
-        backend.map(fit, range(len(nulls)))
-        self._null = self._shared._replace(probabilities=backend.to_host(probabilities))
-        self._to_shared, self._spread = backend.to_host(to_shared), np.sqrt([[null.variance_ratio] for null in nulls])
-        self._adjust = WeightedAdjustment(backend, rows, weights, self._set_of, dosages)
-        self._residuals = Columns(backend, residuals, self._set_of, 3, dosages)
+        backend.map(fit, range(n_traits))
+        self._null_samples = self._shared._replace(probabilities=backend.to_host(risks))
+        self._spread = np.sqrt([[offset.variance_ratio] for offset in offsets])
+        self._adjust = WeightedAdjustment(backend, rows, weights, self._set_of, self._dosages)
+        self._residuals = Columns(backend, residuals, self._set_of, 3, self._dosages)
         self._bundle = Bundle(backend, self.sets, [self._adjust.covariates, self._residuals], [self._adjust.weights])
 
     def run(self, genotypes: np.ndarray | Dosages) -> Associations:
-        batch, set_of = batch_of(self._backend, genotypes, self._bundle), self._set_of
-        (loadings, information), scores = self._adjust(batch), batch.dot(self._residuals)
-        n, n_cases = batch.called[set_of], batch.called[self._cases_of]
-        # Carriers that the covariates separate have no weight, and leave only rounding errors.
-        variance = np.where(information > 1e-6, information, np.nan)
-        beta, error = scores / variance, self._spread / np.sqrt(variance)
-        z, test = np.abs(beta / error), np.where(np.isnan(beta), b"NA", b"score")
-        shares = (batch.minor_mean[set_of] / batch.top, n_cases / np.maximum(n, 1))
-        rarest = np.minimum(*(np.minimum(share, 1 - share) for share in shares))
-        doubtful = (rarest < _RARE) | (variance < _LITTLE_INFORMATION) | (z > _FAR_Z)
+        batch = batch_of(self._backend, genotypes, self._bundle)
+        loadings, information = self._adjust(batch)
+        information = np.where(information > _NO_INFORMATION, information, np.nan)
+        scores = batch.dot(self._residuals)
+        beta = scores / information
+        error = self._spread / np.sqrt(information)
+        test = np.where(np.isnan(beta), b"NA", b"score")
+        n_called = batch.called[self._set_of]
+        n_cases = batch.called[self.sets.index[len(self._set_of) :]]
+        is_doubtful = self._is_doubtful(batch, np.abs(beta / error), information, n_cases / np.maximum(n_called, 1))
         # By variant, so that a row of genotypes is read once for all its traits.
-        variant, trait = np.nonzero((doubtful & (z > _NOMINAL_Z)).T)
+        variant, trait = np.nonzero(is_doubtful.T)
         if len(trait):
-            cells, spread = (trait, variant), self._spread[trait, 0]
-            on_shared = (self._to_shared.swapaxes(1, 2) @ loadings)[trait, :, variant]
-            values = batch.values(set_of[trait], variant)
-            tests = Doubtful(variant, trait, values, on_shared, scores[cells] / spread, variance[cells])
-            estimate, corrected, test[cells] = correct_tails(batch.genotypes, tests, self._null, self._correction)
-            beta[cells], error[cells] = spread * estimate, spread * np.abs(estimate) / corrected
-        return batch.results(set_of, beta, error, more=dict(zip(COLUMNS, (n_cases, n - n_cases, test), strict=True)))
+            cells = (trait, variant)
+            spread = self._spread[trait, 0]
+            tests = Doubtful(
+                variant=variant,
+                trait=trait,
+                values=batch.values(self._set_of[trait], variant),
+                coefficients=(self._to_shared.swapaxes(1, 2) @ loadings)[trait, :, variant],
+                scores=scores[cells] / spread,
+                variances=information[cells],
+            )
+            estimate, z, test[cells] = correct_tails(
+                batch.genotypes, tests, self._null_samples, self._options.correction
+            )
+            beta[cells] = spread * estimate
+            error[cells] = spread * np.abs(estimate) / z
+        more = {"n_cases": n_cases, "n_controls": n_called - n_cases, "test": test}
+        return batch.results(self._set_of, beta, error, more=more)
+
+    def _is_doubtful(self, batch: Batch, z: np.ndarray, information: np.ndarray, case_share: np.ndarray) -> np.ndarray:
+        frequency = batch.minor_mean[self._set_of] / batch.top
+        rarest = np.minimum(np.minimum(frequency, 1 - frequency), np.minimum(case_share, 1 - case_share))
+        is_skewed = (rarest < _RARE) | (information < _LITTLE_INFORMATION) | (z > _FAR_Z)
+        return is_skewed & (z > _NOMINAL_Z)

@@ -1,5 +1,4 @@
-"""The commands as functions: files in, files out.
+"""One module a command. Each opens a `Dataset`, claims its outputs, computes, and publishes.
 
-Each takes its command's options as keyword arguments (`--test-geno` is `test_geno`); `gwas_mpi.options` lists them.
-Bad input raises GwasError. Under a launcher, every rank must make the same call.
+`base.command` turns such a function into the public one, which takes the command's options as keyword arguments.
 """

@@ -6,23 +6,28 @@ from pathlib import Path
 import numpy as np
 
 from gwas_mpi.backend.layout import LEVEL
+from gwas_mpi.commands.base import command
+from gwas_mpi.core.records import Count
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.genotypes import store
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
-from gwas_mpi.runtime.output import fingerprint
+from gwas_mpi.options.common import Genotypes
+from gwas_mpi.options.gwas import Converting
 from gwas_mpi.runtime.session import Session
 
 
-def convert_genotypes(session: Session, files: GenotypeFiles, rounding: bool) -> Path:
-    step, everyone = fingerprint(files.paths, *files.settings), SampleSubset(np.ones(len(files.samples), bool))
-    session.output.claim([store.NAME], step)
-    session.note_inputs(files.paths)
-    session.count({"samples": len(files.samples), "variants": len(files.variants)})
+@command
+def convert(session: Session, source: Genotypes, options: Converting) -> Path:
+    """Writes the files of `geno` as one genotype store in `out`, and returns its path."""
+    files = GenotypeFiles.of(source)
+    everyone = SampleSubset(np.ones(len(files.samples), bool))
+    step = session.claim([store.NAME], files.paths, *files.settings)
+    session.count(Count("samples", len(files.samples)), Count("variants", len(files.variants)))
 
     def runs() -> Iterator[np.ndarray]:
         for done, index in files.batches(np.arange(len(files.variants)), everyone):
-            if files.has_dosages and not rounding:
+            if files.has_dosages and not options.hard_calls:
                 _refuse_fractions(files, index, everyone)
             yield files.read(index, everyone)
             session.progress.update(done, 1)

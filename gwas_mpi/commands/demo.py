@@ -11,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 import gwas_mpi
+from gwas_mpi.commands.base import command
 from gwas_mpi.commands.simulate import Simulation
 from gwas_mpi.io.results.findings import read_findings, working_folder
 from gwas_mpi.io.results.reading import read_columns, read_rows
 from gwas_mpi.io.results.record import RECORD
-from gwas_mpi.options import parse
+from gwas_mpi.options.common import Common
 from gwas_mpi.parallel import world
 from gwas_mpi.reporting.statistics import Quantiles
 
@@ -52,11 +53,11 @@ class DemoResult:
     failed: dict[str, str]
 
 
-def demo(**options: Any) -> DemoResult:
+@command
+def demo(common: Common) -> DemoResult:
     """Writes a cohort to `out`/cohort and its analyses to `out`/results. `out` is ./demo unless given."""
-    (common,) = parse("demo", options)
     out, failed = common.out / "results", dict[str, str]()
-    shared = asdict(common) | {"out": out, "quiet": True}
+    shared: dict[str, Any] = asdict(common) | {"out": out, "quiet": True}
 
     def say(text: str) -> None:
         if world().rank == 0 and not common.quiet:
@@ -66,15 +67,15 @@ def demo(**options: Any) -> DemoResult:
         say(f"{record.getMessage()}.")
         return True
 
-    def step(command: str, purpose: str, **own: Any) -> Any:
+    def step(name: str, purpose: str, **own: Any) -> Any:
         start = time.perf_counter()
         _COMPILER.addFilter(announce)
         try:
-            result = getattr(gwas_mpi, command)(**shared | own)
+            result = getattr(gwas_mpi, name)(**shared | own)
         finally:
             _COMPILER.removeFilter(announce)
         failed.update(getattr(result, "failed", {}))
-        say(f"  {command:<10} {purpose:<62} {time.perf_counter() - start:5.1f} s")
+        say(f"  {name:<10} {purpose:<62} {time.perf_counter() - start:5.1f} s")
         return result
 
     say("Running every analysis on a simulated cohort.\n")

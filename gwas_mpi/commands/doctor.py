@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
 
 from gwas_mpi import __version__
 from gwas_mpi.backend import open_backend
@@ -14,8 +13,9 @@ from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.cpu.isa import ISA
 from gwas_mpi.backend.cuda.card import gpu_names, why_no_gpu
 from gwas_mpi.backend.selfcheck import check_products, verify_methods
+from gwas_mpi.commands.base import command
 from gwas_mpi.errors import GwasError
-from gwas_mpi.options import parse
+from gwas_mpi.options.clusters import Checking
 from gwas_mpi.parallel import Ranks, mpi_library, world
 
 
@@ -36,9 +36,10 @@ class Diagnosis:
         return "; ".join(f"{f.topic}: {f.text}" for f in self.findings if f.status == "broken") or None
 
 
-def doctor(**options: Any) -> Diagnosis:
+@command
+def doctor(checking: Checking) -> Diagnosis:
     """Prints what it finds. Under a launcher, every rank checks its own node and GPU."""
-    (checking,), ranks = parse("doctor", options), Ranks()
+    ranks = Ranks()
     findings = [Finding("Version", "ok", f"gwas-mpi {__version__}, Python {platform.python_version()}")]
     try:
         ranks = world()

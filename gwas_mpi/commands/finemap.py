@@ -1,5 +1,7 @@
 """`finemap`: forms loci, fits each for its traits, and writes inclusion probabilities and credible sets."""
 
+import contextlib
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,33 +10,48 @@ from typing import Any
 
 import numpy as np
 
+from gwas_mpi.backend.device import Device
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.networks import exercise
 from gwas_mpi.backend.selfcheck import verify
-from gwas_mpi.commands.finemap_loci import Locus, list_jobs
+from gwas_mpi.checkpoints import Arrays
+from gwas_mpi.commands.base import command
+from gwas_mpi.commands.finemap_arrays import finemap_arrays
 from gwas_mpi.commands.frames import TraitTables
+from gwas_mpi.commands.loci import Locus, list_loci
+from gwas_mpi.commands.signatures import either_of
+from gwas_mpi.core.families import GAUSSIAN
+from gwas_mpi.core.null_model import NullModel
+from gwas_mpi.core.records import Count
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError, few
-from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.posterior import Posterior
 from gwas_mpi.finemapping.solver import Problem, Solver
 from gwas_mpi.io.genotypes.files import GenotypeFiles
-from gwas_mpi.io.results import credible_sets, writing
+from gwas_mpi.io.genotypes.subset import SampleSubset
+from gwas_mpi.io.results import credible_sets, model_file, writing
 from gwas_mpi.io.results.associations import read_associations
-from gwas_mpi.options import parse
-from gwas_mpi.options.common import Filters
+from gwas_mpi.io.results.model_file import ModelReader
+from gwas_mpi.io.results.record import read_record
+from gwas_mpi.options.common import Filters, Genotypes
 from gwas_mpi.options.finemapping import Finemapping, Regions, Sources
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.parallel import weighted_share
-from gwas_mpi.runtime.output import SharedFiles, fingerprint
-from gwas_mpi.runtime.session import Session, open_session
-from gwas_mpi.study.filters import filter_samples, filter_variants
-from gwas_mpi.study.finemapping_traits import AdjustedTraits, find_model
+from gwas_mpi.runtime.output import SharedFiles
+from gwas_mpi.runtime.session import Session
+from gwas_mpi.study.dataset import Dataset
+from gwas_mpi.study.view import GroupView, Haploid
 
 log = logging.getLogger(__name__)
-Result = dict[str, np.ndarray]
-"""A `Posterior`'s arrays."""
 _BATCH_BYTES = 2**28
-_BATCH_JOBS = 256
+_BATCH_LOCI = 256
+"""Loci are solved side by side up to these, so that their networks share each launch."""
+_SHARE_FOR_NULLS = 1 / 4
+"""Of the host's free memory, for the null models that the loci of a chromosome share."""
+_READ_BYTES = 2**20
+"""Of packed rows, for the dosages that are decoded at a time."""
+_OUTLIER = 8
+"""Standard deviations. No normal trait reaches this far, in a cohort of any size."""
 
 
 @dataclass(frozen=True)
@@ -47,76 +64,76 @@ class FinemapResult(TraitTables):
     """Why each of the other traits has no results."""
 
 
-def finemap(genotypes: Any = None, trait: Any = None, /, **options: Any) -> Any:
-    """Fine-maps the loci of `hits`, `region` or `windows`, and returns a `FinemapResult`. Needs `geno` and `out`.
+@command
+def _finemap(
+    session: Session, source: Genotypes, regions: Regions, sources: Sources, method: Finemapping, filters: Filters
+) -> FinemapResult:
+    """Fine-maps the loci of `hits`, `region` or `windows`."""
+    return FinemapStep(Dataset(session, GenotypeFiles.of(source), filters), regions, sources, method, filters).run()
 
-    Given two arrays first, as in `finemap(X, y)`, it is `finemap_arrays`, and returns a `Posterior`.
-    """
-    if genotypes is not None or trait is not None:
-        from gwas_mpi.commands.finemap_arrays import finemap_arrays
 
-        return finemap_arrays(genotypes, trait, **options)
-    source, regions, sources, method, filters, splitting, common = parse("finemap", options)
-    with open_session("finemap", common, source, regions, sources, method, filters, splitting) as session:
-        step = FinemapStep(session, GenotypeFiles.of(source), regions, sources, method, filters)
-        return step.run()
+@either_of(_finemap, finemap_arrays)
+def finemap(*arrays: Any, **options: Any) -> FinemapResult | Posterior:
+    return finemap_arrays(*arrays, **options) if arrays else _finemap(**options)
 
 
 class FinemapStep:
     """Reads and checks the inputs when it is made."""
 
     def __init__(
-        self,
-        session: Session,
-        files: GenotypeFiles,
-        regions: Regions,
-        sources: Sources,
-        method: Finemapping,
-        filters: Filters,
+        self, dataset: Dataset, regions: Regions, sources: Sources, method: Finemapping, filters: Filters
     ) -> None:
-        self._session, self._files, self._n_effects = session, files, int(method.max_effects)
+        self._dataset = dataset
+        self._session = session = dataset.session
+        self._files = files = dataset.files
+        self._n_effects = int(method.max_effects)
         associations = read_associations(regions.hits) if regions.hits else {}
         if regions.hits and not associations:
             raise GwasError(
                 f"--hits: {regions.hits} has no association table; give the output folder of `run` or `test`"
             )
-        model = find_model(regions, sources)
-        samples, sample_counts = filter_samples(files.samples, filters)
-        kept, variant_counts = filter_variants(files.variants, filters, Testing(region=regions.region))
-        wanted = list(associations) if regions.hits else None
-        self._traits = traits = AdjustedTraits(files.samples, samples, sources, model, wanted)
-        self.jobs = list_jobs(files.variants, kept, regions, traits.names, associations)
-        session.count({"samples genotyped": len(files.samples)} | sample_counts | traits.counts)
-        session.count({"variants genotyped": len(files.variants)} | variant_counts | {"loci": len(self.jobs)})
+        model = _find_model(regions, sources)
+        kept = dataset.choose_variants(Testing(region=regions.region))
+        dataset.choose_traits(sources, model, among_hits=associations if regions.hits else None)
+        self._take_traits()
+        names = list(dataset.families)
+        self._loci = list_loci(files.variants, kept, regions, names, associations)
+        session.count(Count("loci", len(self._loci)))
         self._check_memory()
-        inputs = [
-            *files.paths,
-            *filters.paths,
-            *filter(None, (sources.pheno, sources.covar, model.path if model else None)),
-        ]
-        session.note_inputs(inputs)
-        loci = [(job.trait, job.region) for job in self.jobs if regions.hits]
-        self.identity = fingerprint(inputs, regions, sources, method, filters, session.seed, loci, *files.settings)
-        self._tables = writing.file_names(traits.names, credible_sets.SUFFIX)
-        self._sets = writing.file_names(traits.names, credible_sets.SETS_SUFFIX)
-        session.output.claim([*self._tables.values(), *self._sets.values()], self.identity)
+        self._tables = writing.file_names(names, credible_sets.SUFFIX)
+        self._sets = writing.file_names(names, credible_sets.SETS_SUFFIX)
+        inputs = [*dataset.paths, *filter(None, (sources.pheno, sources.covar, model.path if model else None))]
+        loci_of_hits = [(locus.trait, locus.region) for locus in self._loci] if regions.hits else []
+        settings = (regions, sources, method, filters, session.seed, loci_of_hits, *files.settings)
+        self._step = session.claim([*self._tables.values(), *self._sets.values()], inputs, *settings)
         verify(session.backend, exercise)
         self._solver = Solver(session.backend, method, session.seed, regions.min_mac, regions.min_maf)
-        self._baselines: dict[tuple[str, str], Baseline] = {}
+        self._nulls: dict[tuple[str, str], NullModel] = {}
 
-    def _bytes(self, job: Locus) -> int:
-        """About the most that a job holds at once."""
-        subset = self._traits.subset
-        row = subset.row_bytes * (8 if self._files.has_dosages else 1.5)
-        return int(
-            len(job.variants) * (row + 3000 + 64 * self._n_effects) + 8 * subset.n_samples * (self._n_effects + 30)
-        )
+    def _take_traits(self) -> None:
+        """All of them over the same samples, so that they share each reading of a locus."""
+        dataset = self._dataset
+        traits = dataset.traits()
+        keep = np.any([trait.observed for trait in traits], axis=0)
+        self._subset = SampleSubset(keep)
+        self._traits = {trait.name: trait.take(keep) for trait in traits}
+        self._view_of = functools.cache(lambda group: GroupView(dataset, group, keep, Device()))
+        for trait in self._traits.values():
+            _warn_of_outliers(trait)
+
+    def _bytes(self, locus: Locus) -> int:
+        """About the most that a locus holds at once."""
+        genotypes = self._subset.row_bytes * (8 if self._files.has_dosages else 1.5)
+        by_variant = genotypes + 3000 + 64 * self._n_effects
+        by_sample = 8 * (self._n_effects + 30)
+        return int(len(locus.variants) * by_variant + self._subset.n_samples * by_sample)
 
     def _check_memory(self) -> None:
         session = self._session
-        free = session.memory or session.free_memory()
-        free, largest = min(session.ranks.allgather(free)), max(self.jobs, key=self._bytes, default=None)
-        self._batch_bytes, self._baseline_bytes = min(_BATCH_BYTES, free // 2), session.free_memory(on_host=True) // 4
+        free = min(session.ranks.allgather(session.memory or session.free_memory()))
+        self._batch_bytes = min(_BATCH_BYTES, free // 2)
+        self._null_bytes = _SHARE_FOR_NULLS * session.free_memory(on_host=True)
+        largest = max(self._loci, key=self._bytes, default=None)
         if largest and self._bytes(largest) > free:
             raise GwasError(
                 f"the locus {largest.region} has {len(largest.variants):,} variants and needs "
@@ -124,72 +141,112 @@ class FinemapStep:
             )
 
     def run(self) -> FinemapResult:
-        """Solves the jobs of this task that are not among the checkpoints. A whole run then writes the tables."""
-        session, sizes = self._session, np.array([len(job.variants) for job in self.jobs], int)
-        ledger = session.checkpoints(self.identity)
+        """Solves the loci of this task that are not among the checkpoints. A whole run then writes the tables."""
+        session = self._session
+        sizes = np.array([len(locus.variants) for locus in self._loci], int)
+        records = session.checkpoints(self._step)
         with session.progress.stage("Fine-mapping"):
-            mine = session.own_work(sizes, lambda number: str(number) in ledger)
-            for number, (_, arrays) in zip(mine, self.solve([self.jobs[number] for number in mine]), strict=True):
-                ledger.put_arrays(str(number), arrays)
+            mine = session.own_work(sizes, lambda number: str(number) in records)
+            for number, posterior in zip(mine, self._solve([self._loci[number] for number in mine]), strict=True):
+                records.put_arrays(str(number), posterior.to_arrays())
         if session.task.count > 1:
-            return FinemapResult({}, {}, self._traits.failed)
-        ledger.sync()
-        ours = weighted_share(sizes, session.ranks.rank, session.ranks.size)
-        return self.write((self.jobs[number], ledger.get_arrays(str(number))) for number in ours)
+            return FinemapResult({}, {}, session.failed)
+        records.sync()
+        share = weighted_share(sizes, session.ranks.rank, session.ranks.size)
+        return self._write((self._loci[number], records.get_arrays(str(number))) for number in share)
 
-    def solve(self, jobs: Sequence[Locus]) -> Iterator[tuple[Locus, Result]]:
-        """Not collective. A result depends on its own job alone."""
+    def _solve(self, loci: Sequence[Locus]) -> Iterator[Posterior]:
+        """Not collective. A result depends on its own locus alone."""
         start = 0
-        while start < len(jobs):
-            sizes = np.cumsum([self._bytes(job) for job in jobs[start : start + _BATCH_JOBS]])
-            batch = jobs[start : start + max(1, int(np.searchsorted(sizes, self._batch_bytes)))]
-            found = self._solver.solve(list(self._problems(batch)))
-            yield from zip(batch, map(Posterior.to_arrays, found), strict=True)
-            start += len(batch)
-            self._session.progress.update(start, len(jobs))
+        while start < len(loci):
+            sizes = np.cumsum([self._bytes(locus) for locus in loci[start : start + _BATCH_LOCI]])
+            stop = start + max(1, int(np.searchsorted(sizes, self._batch_bytes)))
+            yield from self._solver.solve(list(self._problems(loci[start:stop])))
+            start = stop
+            self._session.progress.update(start, len(loci))
 
-    def _problems(self, jobs: Sequence[Locus]) -> Iterator[Problem]:
-        variants, genotypes = np.zeros(0, int), None
-        for job in jobs:
-            if not np.array_equal(job.variants, variants):
-                variants, genotypes = job.variants, self._read(job.variants)
-            if (key := (job.trait, job.chromosome)) not in self._baselines:
-                kept = {other: b for other, b in self._baselines.items() if other[1] == job.chromosome}
-                self._baselines = kept if sum(b.basis.nbytes for b in kept.values()) < self._baseline_bytes else {}
-                self._baselines[key] = self._traits.baseline(*key)
-            yield Problem(genotypes, self._baselines[key], job.core)
+    def _problems(self, loci: Sequence[Locus]) -> Iterator[Problem]:
+        variants = np.zeros(0, int)
+        genotypes = None
+        for locus in loci:
+            if not np.array_equal(locus.variants, variants):
+                variants = locus.variants
+                genotypes = self._read(variants)
+            yield Problem(genotypes, self._null_model(locus.trait, locus.chromosome), locus.core)
+
+    def _null_model(self, name: str, chromosome: str) -> NullModel:
+        """Those of the current chromosome are kept, while they fit."""
+        if (name, chromosome) not in self._nulls:
+            kept = {key: null for key, null in self._nulls.items() if key[1] == chromosome}
+            taken = sum(2 * null.covariates.nbytes for null in kept.values())  # each has its `basis` too
+            self._nulls = kept if taken < self._null_bytes else {}
+            view = self._view_of(self._dataset.group_of(name))
+            stratum = view.stratum(chromosome)._replace(haploid=Haploid.NOBODY)
+            self._nulls[name, chromosome] = view.null_model(self._traits[name], stratum)
+        return self._nulls[name, chromosome]
 
     def _read(self, variants: np.ndarray) -> Array:
-        backend, files, subset = self._session.backend, self._files, self._traits.subset
-        if not files.has_dosages:
-            return backend.to_device(files.read(variants, subset))
-        levels = backend.empty((len(variants), 4 * subset.row_bytes), np.int16)
-        step = max(16, 2**20 // subset.row_bytes)
+        backend = self._session.backend
+        if not self._files.has_dosages:
+            return backend.to_device(self._files.read(variants, self._subset))
+        levels = backend.empty((len(variants), 4 * self._subset.row_bytes), np.int16)
+        step = max(16, _READ_BYTES // self._subset.row_bytes)
         for start in range(0, len(variants), step):
             run = slice(start, start + step)
-            levels[run] = backend.to_device(files.read_dosages(variants[run], subset).levels)
+            levels[run] = backend.to_device(self._files.read_dosages(variants[run], self._subset).levels)
         return levels
 
-    def write(self, solved: Iterable[tuple[Locus, Result]]) -> FinemapResult:
-        """Collective. Rank after rank, `solved` must cover the jobs in their order."""
-        session, n_sets, unsettled = self._session, 0, []
+    def _write(self, solved: Iterable[tuple[Locus, Arrays]]) -> FinemapResult:
+        """Collective. Rank after rank, `solved` must cover the loci in their order."""
+        session = self._session
+        n_sets = 0
+        unsettled = []
         trait_of = {name: trait for names in (self._tables, self._sets) for trait, name in names.items()}
-        with session.output.staging(self.identity, trait_of) as folder, session.progress.stage("Writing tables"):
+        with session.output.staging(self._step, trait_of) as folder, session.progress.stage("Writing tables"):
             shared = SharedFiles(folder, session.ranks)
             for trait in self._tables:
                 shared.begin(self._tables[trait], writing.header(credible_sets.COLUMNS))
                 shared.begin(self._sets[trait], credible_sets.SETS_HEADER)
-            for job, arrays in solved:
-                about = (self._files.variants.take(job.variants), job.region, Posterior.from_arrays(arrays))
-                shared.append(self._tables[job.trait], credible_sets.variant_rows(*about, job.core))
-                shared.append(self._sets[job.trait], credible_sets.set_rows(*about))
-                n_sets += len(about[2].purity)
-                unsettled += [] if about[2].converged else [f"{job.trait} at {job.region}"]
+            for locus, arrays in solved:
+                variants = self._files.variants.take(locus.variants)
+                posterior = Posterior.from_arrays(arrays)
+                rows = credible_sets.variant_rows(variants, locus.region, posterior, locus.core)
+                shared.append(self._tables[locus.trait], rows)
+                shared.append(self._sets[locus.trait], credible_sets.set_rows(variants, locus.region, posterior))
+                n_sets += len(posterior.purity)
+                if not posterior.converged:
+                    unsettled.append(f"{locus.trait} at {locus.region}")
             shared.finish(list(self._tables.values()))
             shared.finish(list(self._sets.values()), trailer=b"")
-        session.count({"credible sets": sum(session.ranks.allgather(n_sets))})
-        if unsettled := [name for part in session.ranks.allgather(unsettled) for name in part]:
+        session.count(Count("credible sets", sum(session.ranks.allgather(n_sets))))
+        unsettled = [name for own in session.ranks.allgather(unsettled) for name in own]
+        if unsettled:
             log.warning("The fit did not settle for %s", few(unsettled))
-        session.record.update(failed=self._traits.failed, not_converged=unsettled)
-        tables, sets = ({t: session.output.path / n for t, n in names.items()} for names in (self._tables, self._sets))
-        return FinemapResult(tables, sets, self._traits.failed)
+        session.record["not_converged"] = unsettled
+        tables = {trait: session.output.path / name for trait, name in self._tables.items()}
+        sets = {trait: session.output.path / name for trait, name in self._sets.items()}
+        return FinemapResult(tables, sets, session.failed)
+
+
+def _find_model(regions: Regions, sources: Sources) -> ModelReader | None:
+    """The model named, or else the one in the folder of hits, or the one that `test` took to find them."""
+    path = sources.model
+    if regions.hits and not path and not sources.no_model:
+        candidates = [regions.hits / model_file.NAME]
+        with contextlib.suppress(KeyError, TypeError):
+            record = read_record(regions.hits)
+            tested = record if record["command"] == "test" else record["earlier"]["test"]
+            candidates.append(Path(tested["options"]["model"]))
+        path = next((candidate for candidate in candidates if candidate.exists()), None)
+    if not path and not sources.pheno:
+        raise GwasError("give the traits: --model, or --pheno with any --covar")
+    if not path and not sources.no_model:
+        log.info("Without --model, only the covariates guard against relatives and ancestry")
+    return ModelReader(path) if path else None
+
+
+def _warn_of_outliers(trait: Trait) -> None:
+    farthest = np.abs(trait.less(0.0)).max() / np.nanstd(trait.values)
+    if trait.family is GAUSSIAN and farthest > _OUTLIER:
+        advice = "which can give false sets among rare genotypes; consider --inverse-normal"
+        log.warning("%s has a value %.0f standard deviations from its mean, %s", trait.name, farthest, advice)

@@ -12,10 +12,13 @@ from gwas_mpi.backend import open_backend
 from gwas_mpi.backend.device import Device
 from gwas_mpi.backend.networks import exercise
 from gwas_mpi.backend.selfcheck import verify
+from gwas_mpi.commands.signatures import with_options
+from gwas_mpi.core.covariates import orthonormal_basis, with_intercept
+from gwas_mpi.core.families import BINOMIAL, GAUSSIAN
+from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.screening import unusable_traits
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
-from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.posterior import Posterior
 from gwas_mpi.finemapping.solver import Problem, Solver
 from gwas_mpi.io.genotypes.matrix import encode
@@ -24,9 +27,11 @@ from gwas_mpi.options.finemapping import Finemapping
 _threadpools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
+@with_options(Finemapping)
 def finemap_arrays(
     genotypes: ArrayLike,
     trait: ArrayLike,
+    /,
     *,
     covariates: ArrayLike | None = None,
     offset: ArrayLike | None = None,
@@ -39,7 +44,7 @@ def finemap_arrays(
 
     `genotypes` is [n_samples, n_variants], `covariates` is [n_samples, n_covariates] without an intercept, and `offset`
     is a prediction of the trait, in its units or in log odds. NaN is missing anywhere. A trait with two values is
-    binary, with the larger as the case, unless `binary` is False. `options` are those of `Finemapping`.
+    binary, with the larger as the case, unless `binary` is False.
     """
     settings, matrix = Finemapping(**options), _numbers(genotypes, "the genotypes")
     if matrix.ndim != 2 or not matrix.size:
@@ -54,13 +59,15 @@ def finemap_arrays(
     outcome, columns = _trait(values, binary), np.nan_to_num(columns)
     # The kernels own the cores: idle BLAS threads would spin against them.
     with _threadpools().limit(limits=1, user_api="blas"):
-        if failed := unusable_traits(Device(), [outcome], columns, [str(k) for k in range(len(columns))]):
-            raise GwasError(f"the trait cannot be analysed: {failed[outcome.name]}")
-        backend, (encoded, alleles) = open_backend(device), encode(matrix)
+        if failures := unusable_traits(Device(), [outcome], columns, [str(k) for k in range(len(columns))]):
+            raise GwasError(f"the trait cannot be analysed: {failures[outcome.name].message}")
+        basis = orthonormal_basis(with_intercept(columns), outcome.observed)
+        null = outcome.family.fit_one(outcome, basis, LocoOffset(np.nan_to_num(prediction)))
+        encoded, alleles = encode(matrix)
+        backend = open_backend(device)
         with backend.explaining_errors():
             verify(backend, exercise)
-            problem = Problem(backend.to_device(encoded), Baseline.of(outcome, columns, np.nan_to_num(prediction)))
-            found = Solver(backend, settings, seed).solve([problem])[0]
+            [found] = Solver(backend, settings, seed).solve([Problem(backend.to_device(encoded), null)])
     return replace(
         found, additive_effect=found.additive_effect * alleles, dominance_effect=found.dominance_effect * alleles
     )
@@ -94,5 +101,5 @@ def _trait(values: np.ndarray, binary: bool | None) -> Trait:
     if binary and len(levels) > 2:
         raise GwasError(f"the trait is said to be binary, but has {len(levels):,} values")
     if len(levels) == 2 and binary is not False:
-        return Trait("trait", np.where(np.isnan(values), np.nan, values == levels[1]), binary=True)
-    return Trait("trait", values, binary=False)
+        return Trait("trait", np.where(np.isnan(values), np.nan, values == levels[1]), BINOMIAL)
+    return Trait("trait", values, GAUSSIAN)

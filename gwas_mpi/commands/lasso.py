@@ -2,21 +2,22 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from gwas_mpi.commands.base import Call, command
 from gwas_mpi.commands.frames import TraitTables
-from gwas_mpi.commands.per_trait import Analysis, TraitJob
+from gwas_mpi.commands.per_trait import PerTrait, TraitJob
+from gwas_mpi.core.records import Cause, Failure
 from gwas_mpi.io.results import pgs
 from gwas_mpi.montecarlo.validation import Validation, cross_validate
-from gwas_mpi.options import parse
 from gwas_mpi.options.penalised import LassoPath
 from gwas_mpi.penalised import problem
 from gwas_mpi.penalised.problem import Fit, TraitError
 from gwas_mpi.penalised.solver import solve
-from gwas_mpi.runtime.session import Session, open_session
+from gwas_mpi.runtime.session import Session
 
 log = logging.getLogger(__name__)
 SUFFIXES = TABLE, PATH, COVARIATES, WEIGHTS = (
@@ -41,18 +42,17 @@ class LassoResult(TraitTables):
     """Why a trait has no tables, or has tables that stop short or did not converge."""
 
 
-def lasso(**options: Any) -> LassoResult:
-    """Fits each trait's lasso over all variants. Needs `geno`, `pheno` and `out`; `--lambda` is `lambda_`."""
-    source, tables, filters, candidates, relatives, path, common = groups = parse("lasso", options)
-    with open_session("lasso", common, *groups[:-1]) as session:
-        analysis = Analysis(session, source, filters, candidates, relatives)
-        study = analysis.read_study(tables)
-        analysis.use([], path)
-        files = analysis.run(study, SUFFIXES, lambda job: _fit_path(session, job, path), relatives=path.cv > 0)
-        return LassoResult(files[TABLE], files[PATH], files[COVARIATES], files[WEIGHTS], analysis.failed)
+@command
+def lasso(session: Session, call: Call, options: LassoPath) -> LassoResult:
+    """Fits each trait's lasso over all variants. `--lambda` is `lambda_`."""
+    files = PerTrait(session, call, options).run(
+        SUFFIXES, partial(_fit_path, options=options), relatives=options.cv > 0
+    )
+    return LassoResult(files[TABLE], files[PATH], files[COVARIATES], files[WEIGHTS], session.failed)
 
 
-def _fit_path(session: Session, job: TraitJob, options: LassoPath) -> str | None:
+def _fit_path(job: TraitJob, options: LassoPath) -> Failure | None:
+    session = job.session
     subject, validation = job.subject, None
     if options.lambda_:
         fit = Fit(lambdas=sorted(set(options.lambda_), reverse=True))
@@ -68,7 +68,7 @@ def _fit_path(session: Session, job: TraitJob, options: LassoPath) -> str | None
         else:
             path, validation = cross_validate(subject, fit, options.cv, session.progress)
     if not path.points:
-        raise TraitError(path.cut_short)
+        raise TraitError(str(path.cut_short))
     chosen = validation.best(options.cv_rule == "1se") if validation else len(path.points) - 1
     point, name = path.points[chosen], subject.trait.name
     log.info("%s: %d active variants at lambda %.6g", name, len(point.variants), point.lambda_)
@@ -77,8 +77,10 @@ def _fit_path(session: Session, job: TraitJob, options: LassoPath) -> str | None
     converged = np.array([point.converged for point in path.points]) & (validation.converged if validation else True)
     _write(job, path, validation, converged, chosen)
     if path.cut_short:
-        return f"its path stops short: {path.cut_short}"
-    return None if converged.all() else f"its fit did not converge at {(~converged).sum()} lambda(s)"
+        return Failure(Cause.BEYOND_LIMITS, f"its path stops short: {path.cut_short}")
+    if n_unconverged := (~converged).sum():
+        return Failure(Cause.NOT_CONVERGED, f"its fit did not converge at {n_unconverged} lambda(s)")
+    return None
 
 
 def _write(
@@ -97,6 +99,6 @@ def _write(
     columns["cv_standard_error"] = validation.standard_error if validation else unknown
     columns["kkt_violation"] = np.array([point.violation for point in points])
     job.write_plain(PATH, columns | {"converged": converged.astype(int), "chosen": (steps == chosen + 1).astype(int)})
-    terms, beta = ["(intercept)", *job.covariate_names], np.concatenate([point.covariates for point in points])
+    terms, beta = ["(intercept)", *job.dataset.covariate_names], np.concatenate([point.covariates for point in points])
     about = {"step": steps.repeat(len(terms)), "lambda": lambdas.repeat(len(terms))}
     job.write_plain(COVARIATES, about | {"covariate": terms * len(points), "beta": beta})

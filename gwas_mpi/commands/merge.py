@@ -5,17 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import gwas_mpi
-from gwas_mpi.options import parse
+from gwas_mpi.commands.base import command
+from gwas_mpi.options.clusters import Merging
+from gwas_mpi.options.common import Common
 from gwas_mpi.parallel import world
 from gwas_mpi.runtime.parts import find_array
 
 
-def merge(**options: Any) -> Any:
+@command
+def merge(merging: Merging, common: Common) -> Any:
     """Writes the tables of the array whose tasks wrote to `out`, or to `parts`, and returns its command's result.
 
     The command is run once more as a whole, and finds all of its work among the checkpoints.
     """
-    merging, common = parse("merge", options)
     ranks, out = world(), common.out.absolute()
     array = find_array([*map(Path, merging.parts)] or [common.out])
     ranks.on_first(lambda: array.gather_in(out))

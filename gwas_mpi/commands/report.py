@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gwas_mpi.commands.base import Call, command
 from gwas_mpi.errors import GwasError, StoppedError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results.associations import read_text
 from gwas_mpi.io.results.findings import holds_results
-from gwas_mpi.options import parse
-from gwas_mpi.options.reporting import Reporting
+from gwas_mpi.options.common import Common
+from gwas_mpi.options.reporting import LdGenotypes, Reporting
 from gwas_mpi.parallel import Ranks
 from gwas_mpi.reporting.writer import (
     FIGURES,
@@ -24,7 +25,7 @@ from gwas_mpi.reporting.writer import (
     reason_for,
     summarise,
 )
-from gwas_mpi.runtime.session import Session, open_session
+from gwas_mpi.runtime.session import Session
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -44,14 +45,14 @@ class ReportResult:
         return read_text(self.loci, "\t").to_pandas()
 
 
-def report(**options: Any) -> ReportResult:
+@command
+def report(call: Call, own: Reporting, source: LdGenotypes, common: Common) -> ReportResult:
     """Reports on the folders of `results`, or else on `out`, and writes to `out`."""
-    own, source, common = parse("report", options)
     for folder in map(Path, own.results or [common.out]):
         if not holds_results(folder):
             raise GwasError(f"{folder} holds no results; give the output folder of `run` or of another command")
     files = GenotypeFiles.of(source) if source.geno else None
-    with open_session("report", common, own, source) as session:
+    with call.open_session() as session:
         return _write_report(session, own, files)
 
 

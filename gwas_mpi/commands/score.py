@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, alt_mean, padded
+from gwas_mpi.commands.base import command
+from gwas_mpi.core.records import Count
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results import pgs, writing
 from gwas_mpi.io.results.associations import read_text
 from gwas_mpi.io.results.model_file import ModelReader
+from gwas_mpi.options.common import Genotypes
 from gwas_mpi.options.gwas import Scoring
 from gwas_mpi.parallel.threads import in_threads
-from gwas_mpi.runtime.output import fingerprint
 from gwas_mpi.runtime.session import Session
 from gwas_mpi.study.loading import counted_batches
 
@@ -36,11 +38,12 @@ class ScoreResult:
         return read_text(self.table, "\t").to_pandas()
 
 
-def score_samples(session: Session, files: GenotypeFiles, options: Scoring) -> ScoreResult:
+@command
+def score(session: Session, source: Genotypes, options: Scoring) -> ScoreResult:
+    """Applies the weights of a `model`, or of `pgs` files, to the samples of `geno`."""
+    files = GenotypeFiles.of(source)
     paths = _weight_files(options)
-    step = fingerprint([*files.paths, *paths.values()], *files.settings)
-    session.output.claim([NAME], step)
-    session.note_inputs([*files.paths, *paths.values()])
+    step = session.claim([NAME], [*files.paths, *paths.values()], *files.settings)
     match, names = pgs.AlleleMatcher(files.variants), list(paths)
     scores: dict[str, np.ndarray] = {}
     with session.output.staging(step) as folder, session.progress.stage("Scoring samples"):
@@ -61,7 +64,7 @@ def _weight_files(options: Scoring) -> dict[str, Path]:
     listed = [(path.name.removesuffix(pgs.SUFFIX), path) for path in map(Path, options.pgs)]
     if options.model:
         model = ModelReader(options.model)
-        names = writing.file_names(list(model.is_binary), pgs.SUFFIX)
+        names = writing.file_names(list(model.families), pgs.SUFFIX)
         listed += [(trait, model.path.with_name(name)) for trait, name in names.items()]
     paths = dict(listed)
     if len(paths) < len(set(listed)) or paths.keys() & {"FID", "IID"}:
@@ -83,7 +86,7 @@ def _matched_weights(
     found = place >= 0
     if not found.any():
         raise GwasError(f"{path}: no variant matches {files.paths[0]} by its alleles and its ID or position")
-    session.count({f"weights in {path.name}": len(place), "matched": int(found.sum())}, path.name)
+    session.count(Count(f"weights in {path.name}", len(place)), Count("matched", int(found.sum())), group=path.name)
     if np.abs(weights[found]).sum() < 0.9 * np.abs(weights).sum():
         log.warning("%s: over a tenth of the weight is on variants that the genotypes lack", path.name)
     return place[found], np.where(swapped, -weights, weights)[found], 2 * float(weights[found & swapped].sum())

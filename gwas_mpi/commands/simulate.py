@@ -9,14 +9,16 @@ from typing import cast
 
 import numpy as np
 
+from gwas_mpi.commands.base import command
 from gwas_mpi.commands.designs import DesignModule
+from gwas_mpi.core.records import Count
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.genotypes import bed
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results import writing
 from gwas_mpi.io.tables.samples import Samples
 from gwas_mpi.options.simulation import DESIGNS, CohortDesign, TraitDesign
-from gwas_mpi.runtime.output import SharedFiles, fingerprint
+from gwas_mpi.runtime.output import SharedFiles
 from gwas_mpi.runtime.session import Session
 from gwas_mpi.simulation.cohort import Pedigree, draw_pedigree, genotype_rows, positions
 from gwas_mpi.simulation.traits import draw_covariates
@@ -37,22 +39,23 @@ class Simulation:
     """The design's own tables, by file name."""
 
 
-def simulate_study(session: Session, cohort: CohortDesign, design: TraitDesign) -> Simulation:
+@command
+def simulate(session: Session, cohort: CohortDesign, design: TraitDesign) -> Simulation:
+    """Simulates a cohort, or takes the one in `geno`, and writes traits for it with their truth."""
     out, seed = session.output, session.seed
     files = GenotypeFiles(cohort.geno) if cohort.geno else None
-    step = fingerprint(files.paths if files else [], cohort, design, seed)
     tables = ["traits.tsv", "covariates.tsv", "true_effects.tsv.gz", "true_samples.tsv"]
     module = cast(DesignModule, import_module(DESIGNS[cohort.design].module))
-    out.claim([*tables, *module.TABLES] + ([] if files else ["cohort.bed", "cohort.bim", "cohort.fam"]), step)
+    cohort_files = [] if files else ["cohort.bed", "cohort.bim", "cohort.fam"]
+    step = session.claim([*tables, *module.TABLES, *cohort_files], files.paths if files else [], cohort, design, seed)
     with out.staging(step) as folder:
         if files:
-            session.note_inputs(files.paths)
             nobody = np.zeros(len(files.samples), np.int32)
             pedigree = Pedigree(nobody, np.arange(len(nobody)), nobody)
         else:
             pedigree = _write_cohort(session, cohort, folder)
             files = GenotypeFiles([str(folder / "cohort.bed")])
-        session.count({"samples": len(files.samples), "variants": len(files.variants)})
+        session.count(Count("samples", len(files.samples)), Count("variants", len(files.variants)))
         with session.progress.stage("Simulating traits"):
             covariates = draw_covariates(design, len(files.samples), seed)
             truth = module.draw(session, files, pedigree, covariates, design)

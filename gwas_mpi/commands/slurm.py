@@ -13,15 +13,13 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from gwas_mpi.commands.base import Call, command
 from gwas_mpi.commands.slurm_memory import Sizes
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.genotypes.files import GenotypeFiles
-from gwas_mpi.options import parse
 from gwas_mpi.options.base import Files, Options, flag
-from gwas_mpi.runtime.output import fingerprint
-from gwas_mpi.runtime.session import open_session
 from gwas_mpi.shipped import shipped_text
-from gwas_mpi.study.loading import read_usable_study
+from gwas_mpi.study.dataset import Dataset
 
 log = logging.getLogger(__name__)
 _THREADS = 8
@@ -36,22 +34,24 @@ class SlurmResult:
     """Empty unless they were submitted."""
 
 
-def slurm(**options: Any) -> SlurmResult:
+@command
+def slurm(call: Call) -> SlurmResult:
     """Writes `out`/jobs, after checking the inputs. Takes the options of `run`; `threads` is the cores of a rank."""
-    source, tables, filters, fitting, testing, running, scheduling, common = groups = parse("slurm", options)
+    source, tables, filters, fitting, testing, running, scheduling, common = groups = call.groups
     if "\\" in str(common.out.absolute()):
         raise GwasError("--out: SLURM cannot write logs to a folder with a backslash in its name")
     # A login node need have neither the GPU nor the cores of the jobs.
-    with open_session("slurm", replace(common, device="cpu", threads=1), *groups[:-1]) as session:
+    with call.open_session(replace(common, device="cpu", threads=1)) as session:
         files = GenotypeFiles.of(source)
         tested = GenotypeFiles(running.test_geno, source) if running.test_geno else files
         files.samples.find_in(tested.samples)
-        study = read_usable_study(session, files, tables, filters)[0]
+        dataset = Dataset(session, files, filters)
+        dataset.choose_traits(tables)
         n_tested = sum(len(run) for number in range(len(tested.files)) for run in tested.listing(number))
         n_variants = len(files.variants) if running.test_geno else n_tested
         threads, gpu = common.threads or _THREADS, common.device == "cuda"
         about = (len(files.samples), n_variants, min(n_variants, fitting.model_variants), n_tested)
-        sizes = Sizes(*about, len(study.traits), len(study.covariates), threads)
+        sizes = Sizes(*about, len(dataset.families), len(dataset.covariates), threads)
         tasks = scheduling.tasks or min(1000, math.ceil(n_tested * len(tested.samples) / _GENOTYPES_A_TASK))
 
         second = replace(source, geno=running.test_geno or source.geno)
@@ -80,16 +80,16 @@ def slurm(**options: Any) -> SlurmResult:
         texts = {}
         for name, (template, own, more, memory, number) in jobs.items():
             words = [word for group in own for word in _arguments(group)] + more
-            command = f"{shlex.quote(sys.executable)} -m gwas_mpi {name.partition('-')[0]}"
+            program = f"{shlex.quote(sys.executable)} -m gwas_mpi {name.partition('-')[0]}"
             values = {"NAME": name, "COUNT": number, "THREADS": threads, "TIME": scheduling.time}
-            values |= {"MEMORY": f"{math.ceil(memory / 2**20 / threads)}M", "COMMAND": command}
+            values |= {"MEMORY": f"{math.ceil(memory / 2**20 / threads)}M", "COMMAND": program}
             values |= {"GPUS": "#SBATCH --gpus-per-task=1\n" if gpu else "", "BIND": " --gpu-bind=none" if gpu else ""}
             texts[f"{name}.sbatch"] = _fill(f"{template}.sbatch", values, " \\\n  ".join(map(shlex.quote, words)))
             log.info("%s: %d x %d cores, %.1f GB each", name, number, threads, memory / 2**30)
         texts["submit.sh"] = _fill("submit.sh", {"JOBS": " ".join(jobs)}, shlex.join(scheduling.sbatch))
-        folder, step = common.out / "jobs", fingerprint([], *groups[:-2], replace(scheduling, submit=False))
+        folder = common.out / "jobs"
         names = [f"jobs/{name}" for name in texts]
-        session.output.claim(names, step)
+        step = session.claim(names, [], *groups[:-2], replace(scheduling, submit=False))
         session.ranks.on_first(lambda: _write(folder, texts))
         session.output.record["outputs"] |= dict.fromkeys(names, step)
     # Only now, since the jobs write to the same run.json.

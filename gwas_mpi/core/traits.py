@@ -1,6 +1,7 @@
 """A trait, as every method takes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,13 +9,19 @@ from gwas_mpi.backend.arrays import namespace
 from gwas_mpi.backend.device import Device
 from gwas_mpi.backend.layout import Array
 
+if TYPE_CHECKING:
+    from gwas_mpi.core.families import Family
+
+_BLOM = 3 / 8
+"""The offset of ranks that comes nearest to the normal distribution's order statistics."""
+
 
 @dataclass(frozen=True)
 class Trait:
     name: str
     values: Array
-    """float64 [n_samples], NaN where missing. A binary trait is 1 for a case and 0 for a control."""
-    binary: bool
+    """float64 [n_samples], NaN where missing."""
+    family: "Family"
 
     @property
     def observed(self) -> Array:
@@ -25,24 +32,34 @@ class Trait:
         """The values, with 0 where they are missing."""
         return namespace(self.values).where(self.observed, self.values, 0)
 
+    @property
+    def n_cases(self) -> int | None:
+        return self.family.n_cases(self)
+
     def on(self, device: Device) -> "Trait":
-        return Trait(self.name, device.to_device(self.values), self.binary)
+        return replace(self, values=device.to_device(self.values))
+
+    def take(self, samples: np.ndarray) -> "Trait":
+        return replace(self, values=self.values[samples])
+
+    def only_in(self, kept: np.ndarray) -> "Trait":
+        """Missing in the samples that are not `kept`."""
+        return replace(self, values=np.where(kept, self.values, np.nan))
 
     def less(self, prediction: Array) -> Array:
         """The centred values less `prediction`, and 0 where they are missing."""
-        observed, filled = self.observed, self.filled
+        observed = self.observed
+        filled = self.filled
         left = filled - filled.sum() / observed.sum() - prediction
         left *= observed
         return left
 
     def normal_scores(self) -> "Trait":
-        """The rank-based inverse normal transform, with Blom's offset; ties share their mean rank."""
+        """The rank-based inverse normal transform; ties share their mean rank."""
         from scipy.special import ndtri
 
         _, level, counts = np.unique(self.values[self.observed], return_inverse=True, return_counts=True)
-        ranks, values = np.cumsum(counts) - (counts - 1) / 2, self.values.copy()
-        values[self.observed] = ndtri((ranks - 0.375) / (len(level) + 0.25))[level]
-        return Trait(self.name, values, self.binary)
-
-    def take(self, samples: np.ndarray) -> "Trait":
-        return Trait(self.name, self.values[samples], self.binary)
+        ranks = np.cumsum(counts) - (counts - 1) / 2
+        values = self.values.copy()
+        values[self.observed] = ndtri((ranks - _BLOM) / (len(level) + 1 - 2 * _BLOM))[level]
+        return replace(self, values=values)

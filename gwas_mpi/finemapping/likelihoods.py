@@ -4,14 +4,17 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from gwas_mpi.backend.base import slices_for
 from gwas_mpi.core.covariates import project_out
 from gwas_mpi.core.logistic import expit, fit_logistic
-from gwas_mpi.finemapping.baseline import Baseline
+from gwas_mpi.core.null_model import NullModel
 from gwas_mpi.finemapping.evidence import Cholesky, Evidence, logistic_evidence
 from gwas_mpi.finemapping.features import Features
 
 MIN_GENOTYPE_COUNT = 3
 """A variant may be dominant only if each genotype has this many samples; else one outlier would pass for dominance."""
+_PRECISION = 1e-3
+"""The rounding step of a residual, relative to a typical one: far below what moves a Bayes factor."""
 _LEAST_NOISE = 1e-4
 """Of the trait's variance."""
 _STRATUM, _FARTHEST = 0.5, 14
@@ -26,39 +29,40 @@ class Likelihood(ABC):
     precision: float
     """The relative error in a fit."""
 
-    def __init__(self, features: Features, baseline: Baseline, eligible: np.ndarray) -> None:
+    def __init__(self, features: Features, null: NullModel, eligible: np.ndarray) -> None:
         """Only the variants that `eligible` marks may have an effect."""
-        self.features, self.baseline, self.noise = features, baseline, baseline.variance_ratio
+        self.features, self.null, self.noise = features, null, null.offset.variance_ratio
+        self._n_slices = max(2, slices_for(null.residual[None], _PRECISION))
         counts = features.class_sums(np.zeros((2, 1, 1)), np.array([features.n_samples]))[..., 0]
         allowed = np.array([eligible, counts.min(axis=0) > MIN_GENOTYPE_COUNT - 0.5])
-        moments = features.moments(baseline.weights) if baseline.binary else features.squares
+        moments = features.moments(null.weights) if null.trait.family.is_logistic else features.squares
         # The features are centred, so without weights the intercept takes nothing more.
-        rows = baseline.basis * baseline.weights if baseline.binary else baseline.basis[1:]
+        rows = null.basis * null.weights if null.trait.family.is_logistic else null.basis[1:]
         loadings = features.dot(rows, 2) if len(rows) else np.zeros((2, 0, len(eligible)))
         self.root = Cholesky.of(moments, loadings, allowed)
         self._inverse = self.root.inverse()
 
     @staticmethod
-    def of(features: Features, baseline: Baseline, eligible: np.ndarray) -> "Likelihood":
-        return (_Logistic if baseline.binary else _Gaussian)(features, baseline, eligible)
+    def of(features: Features, null: NullModel, eligible: np.ndarray) -> "Likelihood":
+        return (_Logistic if null.trait.family.is_logistic else _Gaussian)(features, null, eligible)
 
     def fit_of(self, effects: np.ndarray) -> np.ndarray:
         """The fit of `effects` [2, n_variants]."""
-        return project_out(self.features.combine(effects), self.baseline.basis, self.baseline.weights)
+        return project_out(self.features.combine(effects), self.null.basis, self.null.weights)
 
     def score_test(self) -> Evidence:
         """The evidence without any effect, from the likelihood's slope and curvature there."""
-        return self._score_test(self.baseline.residual, 2)
+        return self._score_test(self.null.scaled_residual, 2)
 
     def _score_test(self, residual: np.ndarray, n_features: int) -> Evidence:
-        scores, factor = self.features.dot(residual[None], self.baseline.n_slices, n_features)[:, 0], self.noise**-0.5
+        scores, factor = self.features.dot(residual[None], self._n_slices, n_features)[:, 0], self.noise**-0.5
         return Evidence(self._inverse.transposed_times(scores) * factor, self.root.scaled(factor))
 
     def correlations(self, variant: int, feature: int) -> np.ndarray:
         """[2, n_variants]: of one of `score_test`'s z-scores with all of them."""
         unit = np.zeros((2, len(self.root.first)))
         unit[feature, variant] = 1
-        row = self.fit_of(self._inverse.times(unit)) * self.baseline.weights
+        row = self.fit_of(self._inverse.times(unit)) * self.null.weights
         return self._inverse.transposed_times(self.features.dot(row[None], 2)[:, 0])
 
     def log_likelihood_gain(self, explained: np.ndarray) -> np.ndarray:
@@ -67,7 +71,7 @@ class Likelihood(ABC):
 
     def squared_length(self, fit: np.ndarray | float) -> float:
         """In the units of a squared z-score."""
-        return float((fit * self.baseline.weights * fit).sum()) / self.noise
+        return float((fit * self.null.weights * fit).sum()) / self.noise
 
     @abstractmethod
     def add(self, fit: np.ndarray | float) -> None:
@@ -85,9 +89,9 @@ class Likelihood(ABC):
 class _Gaussian(Likelihood):
     precision = 1e-4
 
-    def __init__(self, features: Features, baseline: Baseline, eligible: np.ndarray) -> None:
-        super().__init__(features, baseline, eligible)
-        self._residual = baseline.values.copy()
+    def __init__(self, features: Features, null: NullModel, eligible: np.ndarray) -> None:
+        super().__init__(features, null, eligible)
+        self._residual = null.scaled_residual.copy()
 
     def add(self, fit: np.ndarray | float) -> None:
         self._residual -= fit
@@ -96,14 +100,14 @@ class _Gaussian(Likelihood):
         return self._score_test(self._residual, n_features)
 
     def log_likelihood_gain(self, explained: np.ndarray) -> np.ndarray:
-        total = (self.features.n_samples - len(self.baseline.basis)) / self.baseline.variance_ratio
+        total = (self.features.n_samples - len(self.null.basis)) / self.null.offset.variance_ratio
         return -total / 2 * np.log(np.maximum(1 - explained / total, _LEAST_NOISE))
 
     def estimate_noise(self, uncertainty: float) -> None:
         # The intercept is not counted, as in SuSiE.
-        freedom = self.features.n_samples - len(self.baseline.basis) + 1
+        freedom = self.features.n_samples - len(self.null.basis) + 1
         variance = (self._residual @ self._residual + uncertainty) / freedom
-        self.noise = self.baseline.variance_ratio * max(variance, _LEAST_NOISE)
+        self.noise = self.null.offset.variance_ratio * max(variance, _LEAST_NOISE)
 
 
 class _Logistic(Likelihood):
@@ -111,12 +115,13 @@ class _Logistic(Likelihood):
 
     precision = 3e-3
 
-    def __init__(self, features: Features, baseline: Baseline, eligible: np.ndarray) -> None:
-        super().__init__(features, baseline, eligible)
-        self._predictor, self._anchor = baseline.predictor.copy(), np.median(baseline.predictor[baseline.observed])
-        variances = features.class_sums(features.dot(baseline.weights[None], 2), baseline.weights.sum())[..., 0]
+    def __init__(self, features: Features, null: NullModel, eligible: np.ndarray) -> None:
+        super().__init__(features, null, eligible)
+        self._predictor = np.array(null.predictor)
+        self._anchor = np.median(self._predictor[null.trait.observed])
+        variances = features.class_sums(features.dot(null.weights[None], 2), null.weights.sum())[..., 0]
         # Covariates, relatives and uncertain calls leave less information than three plain genotypes would have. The
-        # shortfall at the baseline carries scores to those genotypes, and their effects back.
+        # shortfall under the null model carries scores to those genotypes, and their effects back.
         plain, adjusted = Cholesky.of_classes(np.maximum(variances, 1e-6)), self.root.scaled(self.noise**-0.5)
         self._shortfall, self._to_classes = plain.inverse() @ adjusted, adjusted.inverse() @ plain
 
@@ -124,11 +129,11 @@ class _Logistic(Likelihood):
         self._predictor += fit
 
     def evidence(self, n_features: int) -> Evidence:
-        baseline, features = self.baseline, self.features
-        self._predictor = fit_logistic(baseline.values, self._predictor, baseline.basis, baseline.observed)
-        residual = (baseline.values - expit(self._predictor)) * baseline.observed
-        scores = features.dot(residual[None], baseline.n_slices)[:, 0] / self.noise
-        odds, strata = _stratify(self._predictor, baseline.observed, self._anchor)
+        null, features = self.null, self.features
+        self._predictor = fit_logistic(null.trait.filled, self._predictor, null.basis, null.trait.observed)
+        residual = (null.trait.filled - expit(self._predictor)) * null.trait.observed
+        scores = features.dot(residual[None], self._n_slices)[:, 0] / self.noise
+        odds, strata = _stratify(self._predictor, null.trait.observed, self._anchor)
         counts = features.class_sums(features.dot(strata, 1), strata.sum(axis=1, dtype=float))
         z, root = logistic_evidence(self._to_classes.transposed_times(scores), counts, odds)
         return Evidence(z * (np.array([self.root.first, self.root.second]) > 0), root @ self._shortfall)

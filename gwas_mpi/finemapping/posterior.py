@@ -79,7 +79,7 @@ def summarise(likelihood: Likelihood, ensemble: Ensemble, core: slice, options: 
     for effect in effects:
         pip += effect.alpha * (1 - pip)
         beta += effect.alpha * effect.beta
-    beta *= likelihood.baseline.unit / np.where(pip > 1e-290, pip, np.nan)
+    beta *= likelihood.null.unit / np.where(pip > 1e-290, pip, np.nan)
     own = range(n_variants)[core]
     sets = _credible_sets(features, [e for e in effects if int(e.alpha.argmax()) in own], options)
     top = sets[0][0].alpha.argmax() if sets else own[np.abs(ensemble.marginal[0, core]).argmax()]

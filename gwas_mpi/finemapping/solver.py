@@ -7,7 +7,7 @@ import numpy as np
 
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.finemapping.baseline import Baseline
+from gwas_mpi.core.null_model import NullModel
 from gwas_mpi.finemapping.effects import DOMINANCE, SUSIE, SingleEffectModel
 from gwas_mpi.finemapping.esnn import SingleEffectNetwork
 from gwas_mpi.finemapping.features import features_of
@@ -22,7 +22,7 @@ class Problem(NamedTuple):
 
     genotypes: Array
     """On the device: packed rows, or int16 levels."""
-    baseline: Baseline
+    null: NullModel
     core: slice = slice(None)
     """The variants of interest. The others are there to take the signals that are theirs."""
 
@@ -44,7 +44,7 @@ class Solver:
         ]
 
     def _likelihood(self, problem: Problem) -> Likelihood:
-        features = features_of(self._backend, problem.genotypes, problem.baseline.observed)
+        features = features_of(self._backend, problem.genotypes, problem.null.trait.observed)
         maf = np.minimum(features.frequency, 1 - features.frequency)
         eligible = (np.rint(2 * features.n_called * maf) >= self._min_mac) & (maf >= self._min_maf - 1e-9)
-        return Likelihood.of(features, problem.baseline, eligible)
+        return Likelihood.of(features, problem.null, eligible)

@@ -17,8 +17,9 @@ from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.core.covariates import orthonormal_basis, project_out
 from gwas_mpi.core.designs import designs_for
+from gwas_mpi.core.families import GAUSSIAN
 from gwas_mpi.core.kinship import Kinship
-from gwas_mpi.core.logistic import expit, fit_logistic
+from gwas_mpi.core.null_model import LocoOffset, NullModel
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed.loco import TOLERANCE, spread_over_segments
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
@@ -33,26 +34,17 @@ _LEAST_CAUSAL = 100
 """A sparser draw would make the factor hang on a few variants."""
 
 
-def null_residuals(structure: PopulationStructure, trait: Trait, predictions: Array) -> Iterator[tuple[Array, Array]]:
-    """For each row of `predictions`, the residual that step 2 will test, and the r'r that it will take for granted.
-
-    The trait, the predictions and the results are on the device.
-    """
-    xp, observed = namespace(predictions), trait.observed.astype(float)
+def null_models(structure: PopulationStructure, trait: Trait, predictions: Array) -> Iterator[NullModel]:
+    """For each row of `predictions`, the one that step 2 will test against. The arguments are on the device."""
+    observed = trait.observed.astype(float)
     basis = orthonormal_basis(structure.everyone.covariates, observed)
-    if not trait.binary:
-        for segment, residual in enumerate(project_out(trait.less(predictions), basis, observed)):
-            if len(further := structure.test_basis(basis, segment, observed)):
-                residual = project_out(residual, further, observed)
-            residual = residual * observed
-            yield residual, residual @ residual
-        return
-    wider, cases, n_observed = xp.concatenate([basis, structure.loco_components[0]]), trait.filled, observed.sum()
+    wider = namespace(basis).concatenate([basis, structure.loco_components[0]])
     for segment, prediction in enumerate(predictions):
         further = structure.test_basis(basis, segment, observed)
-        wider[len(basis) : (size := len(basis) + len(further))] = further
-        p = expit(fit_logistic(cases, prediction, wider[:size], trait.observed)) * observed
-        yield cases - p, p @ (1 - p) * (1 - size / n_observed)
+        size = len(basis) + len(further)
+        wider[len(basis) : size] = further
+        # Its covariates are overwritten by the next segment's.
+        yield from trait.family.fit([trait], wider[:size], observed, [LocoOffset(prediction)])
 
 
 def kinship_ratios(structure: PopulationStructure, kinship: Kinship, trait: Trait, predictions: Array) -> np.ndarray:
@@ -60,8 +52,11 @@ def kinship_ratios(structure: PopulationStructure, kinship: Kinship, trait: Trai
 
     `kinship`, the trait and the predictions are on the device.
     """
-    residuals, observed = null_residuals(structure, trait, predictions), trait.observed.astype(float)
-    ratios = [kinship.variance_ratio(r, observed) * (r @ r) / taken for r, taken in residuals]
+    observed = trait.observed.astype(float)
+    ratios = [
+        kinship.variance_ratio(null.residual, observed) * (null.residual @ null.residual) / null.expected_squares
+        for null in null_models(structure, trait, predictions)
+    ]
     return on_host(namespace(predictions).stack(ratios))
 
 
@@ -70,9 +65,9 @@ def dense_factor(optimiser: Optimiser, structure: PopulationStructure, trait: Tr
     genotypes, backend, xp = optimiser.genotypes, optimiser.genotypes.backend, optimiser.genotypes.backend.xp
     observed, kinship = backend.to_device(trait.observed, np.float32), structure.kinship.on(backend)
     n_observed = int(trait.observed.sum())
-    if trait.binary:  # a quantitative trait with as much signal stands in
-        outcomes = Outcomes.of(backend, [trait], structure.everyone.covariates, binary=True)
-        signal = outcomes.genetic_variance(prior.h2) * float(outcomes.curvature.sum()) / n_observed
+    if trait.family.is_logistic:  # a quantitative trait with as much signal stands in
+        outcomes = Outcomes.of(backend, [trait], structure.everyone.covariates)
+        signal = trait.family.genetic_variance(prior.h2) * float(outcomes.curvature.sum()) / n_observed
         prior = replace(prior, h2=signal / (1 + signal))
     # Keyed by the trait itself, so that simulation errors average out over traits.
     rng = stream(seed, "null traits", int(np.flatnonzero(trait.values > np.nanmean(trait.values)).sum()))
@@ -85,7 +80,9 @@ def dense_factor(optimiser: Optimiser, structure: PopulationStructure, trait: Tr
     genetic *= xp.sqrt(prior.h2 / xp.maximum(genetic**2 @ observed / n_observed, 1e-30))[:, None]
     noise = backend.to_device(np.sqrt(1 - prior.h2) * rng.standard_normal(genetic.shape))
     values = (project_out(genetic + noise, basis, observed) * observed).astype(np.float32)
-    outcomes = Outcomes(False, values, xp.zeros_like(values), xp.broadcast_to(observed, values.shape), np.ones(count))
+    outcomes = Outcomes(
+        GAUSSIAN, values, xp.zeros_like(values), xp.broadcast_to(observed, values.shape), np.ones(count)
+    )
     models = Models.cold(optimiser, outcomes, np.arange(count), np.zeros(count, int), [prior] * count)
     models.left_out[:] = left_out
     optimiser.fit(models, designs, TOLERANCE)

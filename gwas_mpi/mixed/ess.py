@@ -17,7 +17,7 @@ from gwas_mpi.core.designs import make_designs
 from gwas_mpi.core.kinship import Kinship
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
-from gwas_mpi.mixed.calibration import null_residuals
+from gwas_mpi.mixed.calibration import null_models
 from gwas_mpi.mixed.outcomes import Outcomes
 from gwas_mpi.mixed.population import PopulationStructure
 from gwas_mpi.mixed.search import ChosenPrior
@@ -74,7 +74,7 @@ def ess_ratios(
     unrelated: np.ndarray,
 ) -> np.ndarray:
     """1 / k for each row of `predictions`. `choice` holds the fits that the held-out samples judge, if any."""
-    reference = Trait(trait.name, np.where(unrelated, trait.values, np.nan), trait.binary)
+    reference = trait.only_in(unrelated)
     n_reference, covariates = int(reference.observed.sum()), structure.everyone.covariates
     if n_reference < _MIN_REFERENCE + len(covariates) or np.ptp(reference.values[reference.observed]) == 0:
         raise GwasError(
@@ -94,17 +94,17 @@ def _mean_chi2(
 ) -> np.ndarray:
     """Of the raw test, in each segment and lastly in all. `predictions` has a row a segment, or one for all."""
     backend, xp = genotypes.backend, genotypes.backend.xp
-    weights = Outcomes.of(backend, [trait], structure.everyone.covariates, trait.binary).curvature.astype(float)
+    weights = Outcomes.of(backend, [trait], structure.everyone.covariates).curvature.astype(float)
     designs = make_designs(genotypes, structure.everyone.covariates, weights)
     common = (np.minimum(genotypes.mean, 2 - genotypes.mean) > 0.02) & (designs.norm[0] > 0)
     basis, chi2 = designs.basis(0), np.zeros(genotypes.n_variants)
-    for segment, (residual, taken) in enumerate(null_residuals(structure, trait.on(backend), predictions)):
+    for segment, null in enumerate(null_models(structure, trait.on(backend), predictions)):
         index = np.flatnonzero(common & ((genotypes.segment == segment) | (len(predictions) == 1)))
         further = structure.test_basis(basis, segment, weights[0])
-        products = on_host(genotypes.dot(xp.concatenate([residual[None], further * weights]), 3, index))
+        products = on_host(genotypes.dot(xp.concatenate([null.residual[None], further * weights]), 3, index))
         squares = np.maximum(designs.norm[0, index] ** 2 - (products[1:] ** 2).sum(axis=0), 1e-6)
         free = 1 - (len(basis) + len(further)) / trait.observed.sum()
-        chi2[index] = products[0] ** 2 / squares * float(weights.sum() / taken) * free
+        chi2[index] = products[0] ** 2 / squares * float(weights.sum() / null.expected_squares) * free
     sums = np.array([np.bincount(genotypes.segment, row, genotypes.plan.n_segments) for row in (chi2, common)], float)
     totals, counts = genotypes.ranks.allreduce(sums)
     if not counts.any():
@@ -119,6 +119,6 @@ def _held_out_gain(genotypes: GenotypeOperator, choice: ChosenPrior, covariates:
     outcomes, weights = models.outcomes, models.outcomes.curvature[outcome]
     removed = project_out(genotypes.combine_by_segment(models.effects), orthonormal_basis(covariates, weights), weights)
     predictors = [*(models.predictor - removed), models.predictor, outcomes.baseline[models.outcome]]
-    residuals = ((outcomes.values[outcome] - outcomes.mean(p))[choice.held_out] for p in predictors)
+    residuals = ((outcomes.values[outcome] - outcomes.family.mean(p))[choice.held_out] for p in predictors)
     errors = np.array([float((residual**2).sum()) for residual in residuals])
     return errors[-1] / errors[:-1]

@@ -1,13 +1,14 @@
 """Step 1 for a group of traits, from genotypes to calibrated LOCO predictions."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from gwas_mpi.checkpoints import Arrays, Checkpoints, with_prefix, without_prefix
 from gwas_mpi.core.designs import Designs, designs_for
+from gwas_mpi.core.families import FAMILIES, GAUSSIAN
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed import loco
 from gwas_mpi.mixed.calibration import dense_factor, kinship_ratios
@@ -37,20 +38,36 @@ class TraitFit:
     effects: np.ndarray  # global [n_variants]: whole-genome posterior means per ALT allele, in trait units or log odds
     predictions: np.ndarray  # float32 [n_segments + 1, n_samples], in the same units, up to the covariates
     variance_ratio: np.ndarray  # [n_segments + 1]: Var(x'r) under the null, over what independent samples would give
-    response: np.ndarray  # [n_segments + 1]: see `LocoFit`
+    attenuation: np.ndarray  # [n_segments + 1]: see `LocoFit`
 
     def as_arrays(self) -> Arrays:
-        own = {name: value for name, value in vars(self).items() if name not in ("trait", "heritability", "prior")}
-        prior = with_prefix("prior", vars(self.prior) if self.prior else {})
-        return own | prior | with_prefix("h2", vars(self.heritability))
+        """The keys are a format."""
+        arrays = {
+            "held_out_r2": self.held_out_r2,
+            "converged": self.converged,
+            "effects": self.effects,
+            "predictions": self.predictions,
+            "variance_ratio": self.variance_ratio,
+            "response": self.attenuation,
+        }
+        prior = vars(self.prior) if self.prior else {}
+        return arrays | with_prefix("prior", prior) | with_prefix("h2", vars(self.heritability))
 
     @staticmethod
     def from_arrays(saved: Arrays, trait: Trait) -> "TraitFit":
-        plain = {
-            name: array.tolist() if not array.ndim or name == "h2 bins" else array for name, array in saved.items()
-        }
-        prior, own = without_prefix("prior", plain), {name: value for name, value in plain.items() if " " not in name}
-        return TraitFit(trait, Heritability(**without_prefix("h2", plain)), Prior(**prior) if prior else None, **own)
+        plain = {name: array if array.ndim and name != "h2 bins" else array.tolist() for name, array in saved.items()}
+        prior = without_prefix("prior", plain)
+        return TraitFit(
+            trait=trait,
+            heritability=Heritability(**without_prefix("h2", plain)),
+            prior=Prior(**prior) if prior else None,
+            held_out_r2=plain["held_out_r2"],
+            converged=plain["converged"],
+            effects=plain["effects"],
+            predictions=plain["predictions"],
+            variance_ratio=plain["variance_ratio"],
+            attenuation=plain["response"],
+        )
 
 
 @dataclass(frozen=True)
@@ -69,25 +86,25 @@ class GroupFitter:
 
     def fit(self, traits: Sequence[Trait], size: int) -> Iterator[TraitFit]:
         """Fits up to `size` traits of one kind at a time."""
-        for binary in (False, True):
-            if kind := [trait for trait in traits if trait.binary == binary]:
+        for family in FAMILIES:
+            if kind := [trait for trait in traits if trait.family is family]:
                 for batch in np.array_split(np.arange(len(kind)), -(-len(kind) // size)):
-                    yield from self._kept_batch([kind[i] for i in batch], binary)
+                    yield from self._kept_batch([kind[i] for i in batch])
 
-    def _kept_batch(self, traits: Sequence[Trait], binary: bool) -> list[TraitFit]:
+    def _kept_batch(self, traits: Sequence[Trait]) -> list[TraitFit]:
         saved = [self.checkpoints.load(f"trait {trait.name}") for trait in traits]
         if all(saved):
             return [TraitFit.from_arrays(arrays or {}, trait) for arrays, trait in zip(saved, traits, strict=True)]
         self.optimiser.checkpoints = self.checkpoints.within(repr([trait.name for trait in traits]))
-        for fit in (fits := self._fit_batch(traits, binary)):
+        for fit in (fits := self._fit_batch(traits)):
             self.submit(partial(self.checkpoints.save_for_later, f"trait {fit.trait.name}", fit.as_arrays()))
         self.submit(self.optimiser.checkpoints.forget_loops)
         return fits
 
-    def _fit_batch(self, traits: Sequence[Trait], binary: bool) -> list[TraitFit]:
+    def _fit_batch(self, traits: Sequence[Trait]) -> list[TraitFit]:
         genotypes, backend, structure = self.optimiser.genotypes, self.optimiser.genotypes.backend, self.structure
         with self.progress.stage("Learning the priors"):
-            outcomes = Outcomes.of(backend, traits, structure.everyone.covariates, binary)
+            outcomes = Outcomes.of(backend, traits, structure.everyone.covariates)
             designs, design = designs_for(genotypes, structure.everyone, outcomes.curvature)
             heritabilities = self._heritabilities(traits, outcomes, designs, design)
             guesses = [heritability.apparent for heritability in heritabilities]
@@ -115,7 +132,7 @@ class GroupFitter:
                     found[t] *= dense_factor(self.optimiser, structure, trait, choice.prior, self.seed)
                 effects = genotypes.ranks.concatenate(backend.to_host(fit.effects)) * outcomes.scale[t]
                 learned = (trait, heritabilities[t], prior, choice.held_out_r2, fit.converged)
-                fits.append(TraitFit(*learned, effects, backend.to_host(fit.predictions), found[t], fit.response))
+                fits.append(TraitFit(*learned, effects, backend.to_host(fit.predictions), found[t], fit.attenuation))
                 self.progress.update(t + 1, len(traits))
         return fits
 
@@ -137,8 +154,9 @@ class GroupFitter:
     ) -> list[Heritability]:
         """A binary trait's is on the observed scale, of 0 and 1."""
         genotypes, moments = self.optimiser.genotypes, self.structure.moments
-        if outcomes.binary or moments.everyone is not self.structure.everyone:
-            outcomes = Outcomes.of(genotypes.backend, traits, moments.everyone.covariates, binary=False)
+        if outcomes.family is not GAUSSIAN or moments.everyone is not self.structure.everyone:
+            as_amounts = [replace(trait, family=GAUSSIAN) for trait in traits]
+            outcomes = Outcomes.of(genotypes.backend, as_amounts, moments.everyone.covariates)
             designs, design = designs_for(genotypes, moments.everyone, outcomes.curvature)
         products, values = map(genotypes.backend.to_host, (genotypes.dot(outcomes.values, 3), outcomes.values))
         products, norm = (genotypes.ranks.concatenate(array, axis=1) for array in (products, designs.norm))

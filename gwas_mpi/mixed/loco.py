@@ -29,7 +29,7 @@ class LocoFit:
 
     effects: Array  # [n_variants] on the device, of the whole-genome fit
     predictions: Array  # float32 [n_segments + 1, n_samples], on the device
-    response: np.ndarray  # [n_segments + 1]
+    attenuation: np.ndarray  # [n_segments + 1]
     """The share of a tested variant's effect that stays in the residual; the other chromosomes absorb the rest."""
     converged: bool
 
@@ -50,7 +50,7 @@ def fit_loco(
 ) -> list[LocoFit]:
     """Converged fits without each segment, for each of the whole-genome models `whole`.
 
-    The response is measured: a few of the fits get a twin whose trait has a made-up effect, a *probe*, added on the
+    The attenuation is measured: a few of the fits get a twin whose trait has a made-up effect, a *probe*, added on the
     segment that both leave out.
     """
     genotypes, outcomes, traits = optimiser.genotypes, whole.outcomes, range(len(whole))
@@ -78,7 +78,7 @@ def fit_loco(
         """Returns the probes."""
         own, basis, weights = members[t], designs.basis(whole.design[t]), designs.weights[whole.design[t]]
         models.left_out[own] = left_out = np.concatenate([np.arange(n_segments), probed[t]])
-        if not outcomes.binary:  # what a segment explained is noise to the fit that leaves it out
+        if not outcomes.family.is_logistic:  # what a segment explained is noise to the fit that leaves it out
             models.noise[own] += added_noise[t][left_out]
         models.effects[own] *= segment != backend.to_device(left_out[:, None])
         further = {s: structure.test_basis(basis, s, weights) for s in set(probed[t].tolist())}
@@ -97,36 +97,40 @@ def fit_loco(
         observed, fitted = designs.weights[whole.design[t]] > 0, models.predictor[members[t]]
         plain, shape = fitted[probed[t]], (1 + len(major[t]), -1)
         kept, total = (
-            on_host((probes[t] * observed * (outcomes.mean(plain) - outcomes.mean(other))).reshape(shape).sum(axis=1))
+            on_host(
+                (probes[t] * observed * (outcomes.family.mean(plain) - outcomes.family.mean(other)))
+                .reshape(shape)
+                .sum(axis=1)
+            )
             for other in (fitted[n_segments:], plain - probes[t])
         )
         shares = np.clip(np.divide(kept, total, out=np.ones_like(total), where=total > 0), 0.02, 1)
-        response = np.full(n_segments + 1, shares[0])
-        response[major[t]] = shares[1:]
+        attenuation = np.full(n_segments + 1, shares[0])
+        attenuation[major[t]] = shares[1:]
         predictions = xp.concatenate([fitted[:n_segments], whole.predictor[t : t + 1]])
-        if outcomes.binary:
+        if outcomes.family.is_logistic:
             outcome, basis = whole.outcome[t], designs.basis(whole.design[t])
-            _leave_own_status_out(predictions, outcomes.values[outcome], observed, backend.to_device(response))
+            _leave_own_status_out(predictions, outcomes.values[outcome], observed, backend.to_device(attenuation))
             _rescale(predictions, outcomes, outcome, basis)
-            response[:] = 1
+            attenuation[:] = 1
         converged = bool(models.converged[members[t]].all() and whole.converged[t])
-        return LocoFit(whole.effects[t], predictions, response, converged)
+        return LocoFit(whole.effects[t], predictions, attenuation, converged)
 
     return backend.map(finish, traits)
 
 
-def _leave_own_status_out(predictions: Array, values: Array, observed: Array, response: Array) -> None:
+def _leave_own_status_out(predictions: Array, values: Array, observed: Array, attenuation: Array) -> None:
     """Takes from each sample's log odds the part that its own status put there.
 
     Tail corrections need a status that is a fair draw from its probability. With v the posterior variance of the log
-    odds and W = p (1 - p), that part is v (y - p), and the response is the W-weighted mean of 1 / (1 + v W).
+    odds and W = p (1 - p), that part is v (y - p), and the attenuation is the W-weighted mean of 1 / (1 + v W).
     """
     xp = namespace(predictions)
     # The equation is solved on evenly spaced samples, which give the mean well enough.
     samples = xp.flatnonzero(observed)
     p = expit(predictions[:, samples[:: 1 + len(samples) // 2**15]])
     weights, variance = (p * (1 - p)).astype(float), xp.zeros(len(predictions))
-    target = response * weights.sum(axis=1)
+    target = attenuation * weights.sum(axis=1)
     for _ in range(8):  # Newton's method, from below on a convex function
         kept = weights / (1 + variance[:, None] * weights)
         variance += (kept.sum(axis=1) - target) / (kept * kept).sum(axis=1)

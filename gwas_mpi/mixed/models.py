@@ -22,7 +22,7 @@ _STATE = ("effects", "latent", "predictor")
 class Prior:
     """effect_j ~ a N(0, t_j^2) + (1 - a) delta_0, with t_j^2 proportional to var(x_j)^exponent.
 
-    h2 sets the expected genetic variance, and the residual variance; see `Outcomes`.
+    h2 sets the expected genetic variance, and the residual variance; see `Family`.
     """
 
     sparsity: float  # a
@@ -74,7 +74,7 @@ class Models:
             design=design,
             left_out=np.full(n_models, WHOLE_GENOME),
             priors=priors,
-            noise=np.array([outcomes.noise(prior.h2) for prior in priors]),
+            noise=np.array([outcomes.family.residual_variance(prior.h2) for prior in priors]),
             effects=xp.zeros((n_models, n_variants), np.float32),
             latent=xp.zeros((n_models, n_variants if optimiser.has_latent else 0), np.float32),
             predictor=outcomes.baseline[outcome],
@@ -100,7 +100,9 @@ class Models:
 
     def residual(self, model: int, designs: Designs) -> Array:
         """The outcome less its expectation, and 0 outside the model's samples."""
-        difference = self.outcomes.values[self.outcome[model]] - self.outcomes.mean(self.predictor[model].astype(float))
+        difference = self.outcomes.values[self.outcome[model]] - self.outcomes.family.mean(
+            self.predictor[model].astype(float)
+        )
         return namespace(difference).where(designs.weights[self.design[model]] > 0, difference, 0)
 
     def slices_needed(self, designs: Designs, precision: float) -> int:
@@ -112,7 +114,11 @@ class Models:
         """[n_models, 4]: (1 - a) / a, the slab t_j^2 / var(x_j)^exponent, the exponent and the residual variance."""
         totals = {e: float((plan.variance ** (1 + e)).sum()) for e in {prior.exponent for prior in self.priors}}
         rows = [
-            (1 / p.sparsity - 1, self.outcomes.genetic_variance(p.h2) / p.sparsity / totals[p.exponent], p.exponent)
+            (
+                1 / p.sparsity - 1,
+                self.outcomes.family.genetic_variance(p.h2) / p.sparsity / totals[p.exponent],
+                p.exponent,
+            )
             for p in self.priors
         ]
         return np.column_stack([rows, self.noise])

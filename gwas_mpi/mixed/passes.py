@@ -50,7 +50,7 @@ class Sweeper:
         self._variants = SweepVariants(*(backend.to_device(array, np.float32) for array in about))
         self._index = np.column_stack([np.arange(len(models)), models.design, models.left_out])
         self._prior = models.kernel_priors(plan)
-        self._before = models.effects.copy() if models.outcomes.binary else None
+        self._before = models.effects.copy() if models.outcomes.family.is_logistic else None
         self._n_slices = models.slices_needed(designs, _PRECISION)
 
     def _state(self) -> dict[str, Array]:
@@ -144,9 +144,9 @@ class Coordinator:
         residuals[:, self._n_samples :] = 0
         for run in _runs(backend, len(members), self._n_samples):
             own = self._rows(outcomes.values, self._models.outcome[members[run]])
-            own -= outcomes.mean(self._rows(self._models.predictor, members[run]))
+            own -= outcomes.family.mean(self._rows(self._models.predictor, members[run]))
             weights = self._weights_of(members[run])
-            if outcomes.binary:
+            if outcomes.family.is_logistic:
                 own *= (weights > 0) / xp.maximum(weights, 1e-20)
             started[run] = own
             self._take_out_covariates(own, weights, members[run])
@@ -202,7 +202,7 @@ class Coordinator:
 
     def _move(self, members: np.ndarray, moved: Array, size: np.ndarray, going_on: np.ndarray) -> None:
         self._taken[members] = 1
-        if self._models.outcomes.binary and going_on.any():
+        if self._models.outcomes.family.is_logistic and going_on.any():
             self._taken[members] = np.where(going_on, self._safe_share(members, moved, size), 1)
             moved *= self._backend.to_device(self._taken[members, None], np.float32)
         self._models.predictor[self._backend.to_device(members)] += moved

@@ -59,7 +59,7 @@ def search_priors(
 
     null_loss = backend.map(loss_of_covariates, range(n_traits))
 
-    trials = {t: _first_priors(outcomes.binary, h2[t]) for t in range(n_traits)}
+    trials = {t: _first_priors(outcomes.family.is_logistic, h2[t]) for t in range(n_traits)}
     tried = {(t, prior) for t, priors in trials.items() for prior in priors}
     best, steps = dict[int, ChosenPrior](), dict[int, list[Step]]()
     for _ in range(1 + _ROUNDS):
@@ -102,8 +102,8 @@ def search_size(n_samples: int) -> tuple[int, int]:
     return (len(_BINARY_GRID) + len(_STEPS) + 2) * n_folds, n_folds
 
 
-def _first_priors(binary: bool, h2: float) -> list[Prior]:
-    grid = _BINARY_GRID if binary else [(a, round(float(np.clip(h2, 0.05, 0.8)), 2)) for a in SPARSITIES]
+def _first_priors(is_logistic: bool, h2: float) -> list[Prior]:
+    grid = _BINARY_GRID if is_logistic else [(a, round(float(np.clip(h2, 0.05, 0.8)), 2)) for a in SPARSITIES]
     return [Prior(sparsity, _FIRST_EXPONENT, share) for sparsity, share in grid]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from gwas_mpi.backend.layout import MISSING, alt_mean, dosage_variance
 from gwas_mpi.backend.operator import VariantPlan
+from gwas_mpi.core.records import Count, variants_left
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.options.gwas import Fitting
@@ -57,7 +58,7 @@ class Selection:
     """Each planned variant's place among the candidates."""
     segment_of: dict[str, int]
     """By chromosome."""
-    counts: dict[str, int]
+    counts: list[Count]
 
 
 def passes_qc(counts: np.ndarray, options: Fitting) -> np.ndarray:
@@ -73,16 +74,16 @@ def _called_often(counts: np.ndarray, options: Fitting) -> np.ndarray:
 
 def select_variants(counts: np.ndarray, names: Sequence[str], chromosome: np.ndarray, options: Fitting) -> Selection:
     """QC and thinning, from each candidate's code `counts` [n, 4] and its `chromosome`, a place in `names`."""
-    left = {
-        "variants on modelled chromosomes": len(counts),
-        "called often enough": int(_called_often(counts, options).sum()),
-    }
     index = np.flatnonzero(passes_qc(counts, options))
-    left["common enough"] = len(index)
+    left = [
+        variants_left("variants on modelled chromosomes", len(counts), "on chromosome 0, Y, XY, PAR or MT"),
+        variants_left("called often enough", _called_often(counts, options).sum(), "under --model-call-rate"),
+        variants_left("common enough", len(index), "too rare, or constant"),
+    ]
     index = index[np.argsort(chromosome[index], kind="stable")]
     if len(index) > options.model_variants:
         index = index[np.arange(options.model_variants) * len(index) // options.model_variants]
-    left["in the model"] = len(index)
+    left.append(variants_left("in the model", len(index), "thinned to --model-variants"))
     present, place, sizes = np.unique(chromosome[index], return_inverse=True, return_counts=True)
     _need_two_chromosomes([names[i] for i in present], "after --model-maf and --model-call-rate there are")
     segment = np.arange(len(present))

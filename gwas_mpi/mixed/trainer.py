@@ -80,7 +80,7 @@ class Trainer:
         for slab, codes in zip(self._slabs, genotypes.rows.each(self._slabs), strict=True):
             centre = genotypes.centre[slab]
             backend.add_product(codes, genotypes.tables[slab], centre, effects[:, slab] / UNIT, 2, out[0], batch.start)
-            if self._outcomes.binary:  # otherwise the variance cancels within each antithetic pair
+            if self._outcomes.family.is_logistic:  # otherwise the variance cancels within each antithetic pair
                 backend.add_product(codes, self._squares[slab], 0 * centre, spread[:, slab], 2, out[1], batch.start)
         for d, own in self._by_design():
             out[0][own] -= effects[own] @ self._loadings[d].T @ self._whiteners[d] @ self._covariates[:, batch]
@@ -93,7 +93,14 @@ class Trainer:
         backend, xp, models = self._genotypes.backend, self._genotypes.backend.xp, self._models
         # Rivals in the search, and a fit and its twin, share their draws, so that their differences are not luck.
         index = np.column_stack([models.outcome, models.design, models.left_out])
-        about = (self._values, self._masks, backend.to_device(index, np.int32), batch.start, key, self._outcomes.binary)
+        about = (
+            self._values,
+            self._masks,
+            backend.to_device(index, np.int32),
+            batch.start,
+            key,
+            self._outcomes.family.is_logistic,
+        )
         residuals, curvatures = backend.draw_gradients(mean + self._offsets[:, batch], variance, *about)
         gradient = (
             self._transposed(self._genotypes.tables, self._genotypes.centre, residuals, self._n_slices, batch.start)

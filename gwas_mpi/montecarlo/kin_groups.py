@@ -46,7 +46,8 @@ class KinGroups:
     def __init__(self, kinship: Kinship, trait: Trait) -> None:
         self.of_sample = find_families(kinship, max(2, _LARGEST_SHARE * len(trait.values)), trait.name)[0]
         sizes = np.bincount(self.of_sample)
-        self._cases = np.bincount(self.of_sample, trait.values * trait.binary).astype(np.int64)
+        cases = np.zeros(len(trait.values)) if trait.n_cases is None else trait.values
+        self._cases = np.bincount(self.of_sample, cases).astype(np.int64)
         kind = self._cases * (sizes.max() + 1) + sizes
         order = np.argsort(kind, kind="stable")
         self._strata = np.split(order, np.flatnonzero(np.diff(kind[order])) + 1)

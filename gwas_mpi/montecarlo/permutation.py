@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.core.covariates import LEAST_LEFT, orthonormal_basis, with_intercept
-from gwas_mpi.core.logistic import expit, fit_logistic
+from gwas_mpi.core.covariates import LEAST_LEFT
+from gwas_mpi.core.logistic import expit
+from gwas_mpi.core.null_model import NullModel
 from gwas_mpi.montecarlo.driver import Replicate, TraitData
 from gwas_mpi.montecarlo.exchange import Exchange
 from gwas_mpi.montecarlo.scans import Scan
@@ -25,33 +26,29 @@ class Segment:
     """Variants that are tested against one null model."""
 
     within: range
-    covariates: np.ndarray  # [n_covariates, n_samples], without an intercept
-    prediction: np.ndarray | None = None
-    variance_ratio: float | None = None
-    """Of the score, as a mixed model's calibration found it. Default: from the close relatives."""
+    null: NullModel
+    is_calibrated: bool = False
+    """Whether a mixed model found the variance ratio of its scores. If not, that comes from the close relatives."""
 
 
-class _Null:
-    """The trait's regression on a segment's covariates, with its prediction as an offset."""
+class _Residuals:
+    """A segment's null model, and what becomes of other residuals under it."""
 
     def __init__(self, subject: TraitData, segment: Segment) -> None:
-        trait, self._kinship, self.segment = subject.trait, subject.kinship, segment
-        self._binary, self.weights = trait.binary, np.ones(len(trait.values))
-        offset = 0 * self.weights if segment.prediction is None else segment.prediction.astype(np.float64)
-        self.basis, self.risk = orthonormal_basis(with_intercept(segment.covariates), self.weights), None
-        if trait.binary:
-            self.risk = expit(fit_logistic(trait.values, offset, self.basis, trait.observed))
-            self.weights = self.risk * (1 - self.risk)
-            self.basis = orthonormal_basis(self.basis, self.weights)
+        self.segment = segment
+        self._null = segment.null
+        self._kinship = subject.kinship
+        self.weights = segment.null.weights
+        self.basis = segment.null.basis
         self.root = np.sqrt(self.weights)
-        self.residual = self.adjust(trait.values - (offset if self.risk is None else self.risk))
+        self.residual = self.adjust(segment.null.residual)
 
     def adjust(self, residual: np.ndarray) -> np.ndarray:
         return residual - self.weights * (self.basis @ residual @ self.basis)
 
     def spread(self, residual: np.ndarray, ratio: float | None = None) -> float:
         """The standard deviation of x . residual, for an adjusted variant x of unit weighted length."""
-        variance = 1 if self._binary else residual @ residual / (len(residual) - len(self.basis))
+        variance = self._null.trait.family.dispersion(residual @ residual, len(residual) - len(self.basis))
         return np.sqrt(variance * (ratio or self._kinship.variance_ratio(residual, np.ones(len(residual)))))
 
 
@@ -59,10 +56,12 @@ class Permutation:
     """For the lasso's entry lambda, or for the |z| of score tests if there is a `scale`."""
 
     def __init__(self, subject: TraitData, segments: Sequence[Segment]) -> None:
-        self._subject, self._nulls = subject, [_Null(subject, segment) for segment in segments]
+        self._subject, self._nulls = subject, [_Residuals(subject, segment) for segment in segments]
         self._pearson = np.array([null.residual / null.root for null in self._nulls])
         first, standard = self._nulls[0], self._pearson[0] / self._pearson[0].std()
-        self.exchange = Exchange(subject.kinship, standard, first.risk, subject.trait.name)
+        log_odds = segments[0].null.predictor
+        risk = None if log_odds is None else expit(log_odds)
+        self.exchange = Exchange(subject.kinship, standard, risk, subject.trait.name)
         self._spread = first.spread(first.residual)
         self._scale: np.ndarray | None = None
 
@@ -71,7 +70,8 @@ class Permutation:
         genome = self._subject.regression.genome
         found = np.zeros((2, len(genome)))
         for null in self._nulls:
-            residual = null.residual / null.spread(null.residual, null.segment.variance_ratio)
+            ratio = null.segment.null.offset.variance_ratio if null.segment.is_calibrated else None
+            residual = null.residual / null.spread(null.residual, ratio)
             rows = np.vstack([residual, null.basis * null.weights])
             for place, sums in genome.moments(rows, null.weights, null.segment.within):
                 left = sums[-1] - (sums[1:-1] ** 2).sum(axis=0)

@@ -69,8 +69,6 @@ class Command:
     summary: str
     example: str
     groups: tuple[type[Options], ...]
-    module: str = "gwas_mpi.commands.run"
-    """Holds the function of the command's name."""
 
     def parse(self, arguments: dict[str, Any]) -> list[Any]:
         """The option groups, from the function's keyword arguments."""

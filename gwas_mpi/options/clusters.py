@@ -42,15 +42,11 @@ COMMANDS = {
         "Write the SLURM jobs of a whole study, and perhaps submit them.",
         "--geno array --test-geno 'chr*.bgen' --pheno traits.tsv --out results --submit",
         (Genotypes, Tables, Filters, Fitting, Testing, Running, Scheduling, Common),
-        "gwas_mpi.commands.slurm",
     ),
-    "merge": Command(
-        "Join the parts of an array's tasks.", "--out results", (Merging, Common), "gwas_mpi.commands.merge"
-    ),
+    "merge": Command("Join the parts of an array's tasks.", "--out results", (Merging, Common)),
     "doctor": Command(
         "Check the kernels, GPUs and MPI of this installation.",
         "--device cuda",
         (Checking,),
-        "gwas_mpi.commands.doctor",
     ),
 }

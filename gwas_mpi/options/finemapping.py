@@ -82,6 +82,5 @@ COMMANDS = {
         "Find the likely causal variants of loci: inclusion probabilities and credible sets.",
         "--geno cohort --hits results --out results",
         (Genotypes, Regions, Sources, Finemapping, Filters, Splitting, Common),
-        "gwas_mpi.commands.finemap",
     ),
 }

@@ -153,25 +153,21 @@ COMMANDS = {
         "Fit the lasso, or the sparse group lasso, to all variants at once.",
         f"{_FILES} --cv 10",
         (*_INPUTS, LassoPath, Common),
-        "gwas_mpi.commands.lasso",
     ),
     "stability": Command(
         "Find the variants that the lasso selects in most half-samples.",
         _FILES,
         (*_INPUTS, Ancestry, Subsampling, Batching, Splitting, Common),
-        "gwas_mpi.commands.resampling",
     ),
     "bootstrap": Command(
         "Give the lasso's coefficients intervals and selection frequencies.",
         f"{_FILES} --max-active 50",
         (*_INPUTS, Resampling, Batching, Splitting, Common),
-        "gwas_mpi.commands.resampling",
     ),
     "permute": Command(
         "Find family-wise p-values and genome-wide thresholds by permutation.",
         _FILES,
         (Genotypes, TablesOrModel, Filters, Candidates, Relatives, Ancestry, Permuting, Batching, Splitting, Common),
-        "gwas_mpi.commands.permute",
     ),
 }
 MONTE_CARLO = Command("Run a routine of one's own.", "", (*_INPUTS, Ancestry, Batching, Common))

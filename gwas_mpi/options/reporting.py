@@ -52,12 +52,10 @@ COMMANDS = {
         "Write one page of figures, loci and diagnoses from the results of any commands.",
         "--out results --figures png,pdf",
         (Reporting, LdGenotypes, Common),
-        "gwas_mpi.commands.report",
     ),
     "demo": Command(
         "Run every analysis on a simulated cohort, and compare the results with the truth.",
         "--out demo",
         (DemoCommon,),
-        "gwas_mpi.commands.demo",
     ),
 }

@@ -17,8 +17,8 @@ _LOSS_NOISE = 2e-6
 class Newton:
     """The slot always holds the evaluation of its current effects and coefficients."""
 
-    def __init__(self, slot: Slot, hessians: Hessians, binary: bool) -> None:
-        self.slot, self._hessians, self._binary = slot, hessians, binary
+    def __init__(self, slot: Slot, hessians: Hessians, is_logistic: bool) -> None:
+        self.slot, self._hessians, self._is_logistic = slot, hessians, is_logistic
         self.lambda_, self.violation, self.converged = 0.0, 0.0, False
         self._contraction = 0.01
         """Of the violation in a step. The quadratic is not worth solving much better than it fits."""
@@ -44,7 +44,7 @@ class Newton:
             before, self.violation, age = self.violation, self._violation(lambda_), age + 1
             if self.violation > tolerance:
                 self._contraction = min(max(self.violation / before, 0.01), 0.1)
-            if self._binary and age > 2 and self.violation > max(0.5 * before, tolerance):
+            if self._is_logistic and age > 2 and self.violation > max(0.5 * before, tolerance):
                 self._profile, age = slot.workspace.refresh_hessian(slot, self._hessians, afresh=True), 0
         self.converged = self.violation <= tolerance
 
@@ -54,9 +54,9 @@ class Newton:
             yield from self._search(n_active, guess, low, high)
             guess, expected = self.slot.settings[0], np.count_nonzero(self.slot.state[0])
             yield from self._step(guess)
-            if self.n_active != n_active or not self._binary or self._violation(guess) < 0.003 * guess:
+            if self.n_active != n_active or not self._is_logistic or self._violation(guess) < 0.003 * guess:
                 yield from self.solve(guess)
-                if self.n_active == n_active or (self.n_active == expected < n_active and not self._binary):
+                if self.n_active == n_active or (self.n_active == expected < n_active and not self._is_logistic):
                     return
         yield from self.solve(guess)
         ratio = _FINEST

@@ -8,6 +8,7 @@ import numpy as np
 
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.core.covariates import whitener, with_intercept
+from gwas_mpi.core.records import Cause, Failure
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
 from gwas_mpi.options.penalised import MAX_ACTIVE
@@ -20,6 +21,10 @@ TOLERANCE = 1e-4
 
 class TraitError(GwasError):
     """A fault that stops one trait, on every rank alike, and lets the others finish."""
+
+    def __init__(self, message: str, cause: Cause = Cause.BEYOND_LIMITS) -> None:
+        super().__init__(message)
+        self.failure = Failure(cause, message)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +56,10 @@ class Fit:
             (not self.start or (len(lambdas) and not self.relative), "a start needs absolute lambdas"),
             (self.max_active is None or 1 <= self.max_active <= MAX_ACTIVE, f"max_active must be 1 to {MAX_ACTIVE:,}"),
             (weights is None or 0 <= np.min(weights) <= np.max(weights) > 0, "weights must not be negative, or all 0"),
-            (values is None or not regression.trait.binary or np.isin(values, (0, 1)).all(), "values must be 0 or 1"),
+            (
+                values is None or not regression.trait.family.is_logistic or np.isin(values, (0, 1)).all(),
+                "values must be 0 or 1",
+            ),
         ]
         if broken := next((rule for valid, rule in rules if not valid), None):
             raise GwasError(f"Fit: {broken}")

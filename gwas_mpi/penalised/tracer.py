@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gwas_mpi.core.logistic import log_loss
 from gwas_mpi.options.penalised import MAX_ACTIVE
 from gwas_mpi.penalised.frontier import MAX_WORKING, Frontier
 from gwas_mpi.penalised.genome import Best
@@ -42,7 +41,7 @@ class Tracer:
         weights = np.ones(len(values)) if fit.weights is None else fit.weights
         self.weights = (weights / weights.sum()).astype(np.float32)
         self._unit, self._removed, start = 1.0, np.zeros(len(basis)), np.zeros(len(basis))
-        if regression.trait.binary:
+        if regression.trait.family.is_logistic:
             share = np.clip(self.weights @ values, 1e-9, 1 - 1e-9)
             start[0] = np.log(share / (1 - share))
         else:
@@ -77,7 +76,7 @@ class Tracer:
         fit, frontier, newton, self.trials = (
             self._fit,
             self.frontier,
-            Newton(slot, self.hessians, self._regression.trait.binary),
+            Newton(slot, self.hessians, self._regression.trait.family.is_logistic),
             [],
         )
         at_null = self._lambda_max == np.inf or (fit.relative and not self._points)
@@ -122,7 +121,7 @@ class Tracer:
         held_out = np.nan
         if self._fit.held_out is not None and (mask := self._fit.held_out > 0).any():
             outcomes, predictors = self.outcomes[mask], slot.row("predictors")[mask].astype(np.float64)
-            losses = log_loss(outcomes, predictors) if regression.trait.binary else (outcomes - predictors) ** 2 / 2
+            losses = regression.trait.family.loss(outcomes, predictors)
             held_out = losses.mean()
         losses = np.array(
             [slot.totals[0], slot.totals[0] + newton.lambda_ * slot.penalty.value(slot.effects), held_out]

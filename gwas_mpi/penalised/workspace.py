@@ -118,8 +118,8 @@ class Workspace:
     def _evaluate(self, models: Array, chosen: np.ndarray) -> None:
         backend, basis, responses = self._backend, self.regression.basis_on_device, self.responses
         effects, coefficients = (backend.to_device(x, np.float32) for x in (self._effects, self._coefficients))
-        binary = self.regression.trait.binary
-        totals = backend.predict(self._sets, models, effects, basis, coefficients, responses, binary)
+        is_logistic = self.regression.trait.family.is_logistic
+        totals = backend.predict(self._sets, models, effects, basis, coefficients, responses, is_logistic)
         slopes, covariate_slopes = backend.gradients(self._sets, models, basis, *responses[-2:])
         totals, slopes, covariate_slopes = backend.all_to_host([totals, slopes, covariate_slopes])
         self._totals[chosen], self._covariate_slopes[chosen] = totals, covariate_slopes[chosen]

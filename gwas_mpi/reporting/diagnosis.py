@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gwas_mpi.core.records import Cause, Failure
 from gwas_mpi.reporting import words
 from gwas_mpi.reporting.chapter import Chapter, Note
 from gwas_mpi.reporting.statistics import TAIL, Quantiles
@@ -44,10 +45,11 @@ def of_records(records: Sequence[Mapping[str, Any]]) -> Iterator[Note]:
             return
 
 
-def of_failures(failed: Mapping[str, str], problems: Sequence[str]) -> Iterator[Note]:
-    for command, reason in failed.items():
+def of_failures(failed: Mapping[str, Failure], problems: Sequence[str]) -> Iterator[Note]:
+    for command, failure in failed.items():
+        reason = failure.message
         text = f"{reason[:1].upper()}{reason[1:]}."
-        if "converge" in reason:
+        if failure.cause is Cause.NOT_CONVERGED:
             advice = _CONVERGENCE.get("run" if command == "fit" else command, "Treat its results with caution.")
             yield Note(f"A fit of `{command}` did not converge.", f"{text} {advice}", True)
         else:

@@ -15,6 +15,8 @@ import jinja2
 from markupsafe import Markup, escape
 
 from gwas_mpi import __version__
+from gwas_mpi.core.records import Counted
+from gwas_mpi.io.results.record import counts_of
 from gwas_mpi.options import COMMANDS
 from gwas_mpi.options.base import Files, flag
 from gwas_mpi.reporting import attrition, words
@@ -46,8 +48,10 @@ class Page:
         self._shared = {"hit_p": -math.log10(hit_p), "r2": r2, "n_ld": n_ld}
         self._shared["most_rows"] = max(20, min(1000, _ROWS_IN_ALL // max(n_traits, 1)))
         self._title, self._records, self._packs = title, records, n_traits > _PLAIN_TRAITS
-        counts: dict[str, Any] = next((r["counts"] for r in records if r["command"] in ("run", "test")), {})
-        self._dropped, self._n_samples = attrition.by_trait(counts), counts.get("samples tested")
+        counts = next((counts_of(record) for record in records if record["command"] in ("run", "test")), [])
+        self._dropped = attrition.by_trait(counts)
+        of_samples = [count.n for count in counts if count.of is Counted.SAMPLES]
+        self._n_samples = of_samples[-1] if of_samples else None
 
     def chapter(self, index: int, stem: str, chapter: Chapter, pictures: Mapping[str, str]) -> str:
         """`pictures` has the SVG of each figure, and `stem` starts their file names."""
@@ -74,7 +78,7 @@ class Page:
     ) -> Iterator[str]:
         """The page in pieces. `parts` are the results of `chapter`."""
         commands = [
-            {**record, "line": _command_line(record), "lines": list(attrition.lines_of(record["counts"]))}
+            {**record, "line": _command_line(record), "lines": list(attrition.lines_of(counts_of(record)))}
             | {"elapsed": (seconds := record.get("seconds", {})).get("Total", sum(seconds.values()))}
             for record in reversed(self._records)
         ]

@@ -21,6 +21,7 @@ from gwas_mpi.options.common import Genotypes, Tables
 from gwas_mpi.reporting.statistics import adjusted, effective_gain, excess_kurtosis
 from gwas_mpi.reporting.track import HASH_BITS, Track
 from gwas_mpi.reporting.track_files import variant_keys
+from gwas_mpi.study.groups import TraitGroup, align_model
 from gwas_mpi.study.tables import read_study
 
 _ENTRY = np.dtype([("key", "i8"), ("record", "i8"), ("size", "i4"), ("file", "i4"), ("allele", "i2")])
@@ -114,7 +115,6 @@ def recorded_genotypes(findings: Findings) -> GenotypeFiles:
 class Measured:
     """What a trait's own values say."""
 
-    binary: bool
     n: int
     n_cases: int | None
     values: np.ndarray
@@ -128,7 +128,7 @@ class Phenotypes:
 
     def __init__(self, findings: Findings, folders: list[Path], samples: Samples | None) -> None:
         record = findings.latest("run", "test") or findings.latest("fit", "finemap")
-        self._model, self._study, self._groups = None, None, dict[str, int]()
+        self._model, self._study, self._groups = None, None, dict[str, TraitGroup]()
         self._n_samples, self.analysed = len(samples or ()), np.arange(len(samples or ()))
         self._last: tuple[int, model_file.StoredGroup] | None = None
         options = record["options"] if record else {}
@@ -137,9 +137,10 @@ class Phenotypes:
         paths = [path for folder in folders if (path := folder / model_file.NAME).is_file()]
         if paths and not options.get("no_model"):
             self._model = model_file.ModelReader(paths[0])
-            self._place = self._model.samples.find_in(samples) if samples else np.full(len(self._model.samples), -1)
-            self.analysed = np.sort(self._place[self._place >= 0])
-            self._groups = {name: g for g in range(self._model.n_groups) for name in self._group(g).traits}
+            groups = align_model(self._model, samples)
+            self._groups = {name: group for group in groups for name in group.traits}
+            if samples:
+                self.analysed = np.flatnonzero(np.any([group.has_sample for group in groups], axis=0))
         elif record and samples and options.get("pheno"):
             base, given = working_folder(record) or Path(), {f.name: options[f.name] for f in fields(Tables)}
             given |= {name: base / given[name] for name in ("pheno", "covar") if given[name]}
@@ -154,16 +155,17 @@ class Phenotypes:
     def measure(self, name: str) -> Measured | None:
         gain, values = None, np.full(self._n_samples, np.nan)
         if self._model and name in self._groups:
-            group, stored = self._group(self._groups[name]), self._model.trait(name)
-            trait, covariates, place = stored.trait, group.covariates, self._place[group.samples]
+            group = self._groups[name]
+            stored = self._group(group.number)
+            [trait] = self._model.traits([name])
+            covariates, rows = stored.covariates, group.rows
             if not self._weighted:
-                loco = (stored.predictions[:-1], stored.variance_ratio[:-1], stored.response[:-1])
-                gain = effective_gain(trait, covariates, *loco)
+                segments = range(len(stored.loco_components) - 1)
+                gain = effective_gain(trait, covariates, [self._model.offsets([name], s)[0] for s in segments])
         elif self._study and (traits := [t for t in self._study.traits if t.name == name and t.observed.any()]):
-            trait, covariates, place = traits[0], self._study.covariates, np.arange(self._n_samples)
+            trait, covariates, rows = traits[0], self._study.covariates, np.arange(self._n_samples)
         else:
             return None
         own = adjusted(trait, covariates)
-        values[place[place >= 0]] = own[place >= 0]
-        n_cases = int((trait.values == 1).sum()) if trait.binary else None
-        return Measured(trait.binary, int(trait.observed.sum()), n_cases, values, excess_kurtosis(own), gain)
+        values[rows >= 0] = own[rows[rows >= 0]]
+        return Measured(int(trait.observed.sum()), trait.n_cases, values, excess_kurtosis(own), gain)

@@ -1,12 +1,13 @@
 """What the page says of a trait's tests: their quantiles, their inflation, and the gain from the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
 
 from gwas_mpi.core.covariates import orthonormal_basis, project_out, with_intercept
-from gwas_mpi.core.logistic import expit, fit_logistic
+from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.reporting.track import MAF_LABELS, Track
 
@@ -55,24 +56,22 @@ def null_band(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return -np.log10((rank - 0.5) / n), low, high
 
 
-def effective_gain(
-    trait: Trait, covariates: np.ndarray, predictions: np.ndarray, variance_ratio: np.ndarray, response: np.ndarray
-) -> float:
+def effective_gain(trait: Trait, covariates: np.ndarray, offsets: Sequence[LocoOffset]) -> float:
     """How many unrelated samples plain regression would need for the same power, over the samples here, less 1.
 
-    The last three arguments have a row for each LOCO segment, over which the mean is taken.
+    The mean is taken over the `offsets`, one for each LOCO segment.
     """
-    observed = trait.observed
-    basis = orthonormal_basis(with_intercept(covariates), observed)
-    if trait.binary:
-        chosen = np.unique(np.linspace(0, len(predictions) - 1, _BINARY_SEGMENTS).astype(int))
-        offsets = (np.zeros(len(observed)), *predictions[chosen])
-        risks = (expit(fit_logistic(trait.values, offset, basis, observed)) for offset in offsets)
-        plain, *left = (p * (1 - p) @ observed for p in risks)
-        return float(np.mean(plain / (left * variance_ratio[chosen])) - 1)
-    residuals = (project_out(trait.less(row), basis, observed) for row in (np.zeros(len(observed)), *predictions))
-    plain, *left = (residual**2 @ observed for residual in residuals)
-    return float(np.mean(plain * response**2 / (left * variance_ratio)) - 1)
+    if trait.family.is_logistic:
+        offsets = [offsets[i] for i in np.unique(np.linspace(0, len(offsets) - 1, _BINARY_SEGMENTS).astype(int))]
+    basis = orthonormal_basis(with_intercept(covariates), trait.observed)
+    plain = trait.family.fit_one(trait, basis).expected_squares
+    gains = [
+        plain
+        * offset.attenuation**2
+        / (trait.family.fit_one(trait, basis, offset).expected_squares * offset.variance_ratio)
+        for offset in offsets
+    ]
+    return float(np.mean(gains) - 1)
 
 
 def adjusted(trait: Trait, covariates: np.ndarray) -> np.ndarray:

@@ -68,7 +68,7 @@ class TraitReporter:
         self._measured = self._context.phenotypes.measure(self._name) if self._context.phenotypes else None
         if found := self._measured:
             self.chapter.summary = {"n": found.n, "n_cases": found.n_cases} | self.chapter.summary
-            self.chapter.gain, self.chapter.kurtosis = found.gain, None if found.binary else found.kurtosis
+            self.chapter.gain, self.chapter.kurtosis = found.gain, found.kurtosis if found.n_cases is None else None
 
     def _read_p_values(self, paths: list[Path], others: dict[str, pa.DataType]) -> Track | None:
         least = min(TAIL, self._threshold)

@@ -5,9 +5,9 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,9 @@ import threadpoolctl
 
 from gwas_mpi import __version__
 from gwas_mpi.backend import Backend, open_backend
+from gwas_mpi.core.records import Count, Failure
 from gwas_mpi.errors import GwasError, few
+from gwas_mpi.io.results.record import count_entries, failure_entries
 from gwas_mpi.options.base import Options
 from gwas_mpi.options.common import Common, Splitting
 from gwas_mpi.parallel import Ranks, Task, weighted_share, world
@@ -25,7 +27,7 @@ from gwas_mpi.progress import Progress, StderrHandler
 from gwas_mpi.runtime import checkpoint_log, parts
 from gwas_mpi.runtime.checkpoint_log import CheckpointLog
 from gwas_mpi.runtime.memory import free_memory
-from gwas_mpi.runtime.output import OutputFolder
+from gwas_mpi.runtime.output import OutputFolder, fingerprint
 
 log = logging.getLogger("gwas_mpi")
 _USABLE_SHARE = 0.9
@@ -46,6 +48,9 @@ class Session:
     task: Task
     _at_end: ExitStack
     _ledgers: list[CheckpointLog] = field(default_factory=list)
+    counts: dict[tuple[str, str], Count] = field(default_factory=dict)
+    """By group and label."""
+    failures: dict[str, Failure] = field(default_factory=dict)
 
     def checkpoints(self, step: str) -> CheckpointLog:
         """Collective: the records of the step with this fingerprint. They are deleted when the command succeeds."""
@@ -81,13 +86,39 @@ class Session:
         """Collective: the part of `free_memory` that a plan may count on."""
         return int(_USABLE_SHARE * self.free_memory())
 
-    def count(self, counts: dict[str, int], heading: str = "") -> None:
-        """Logs and records how many samples or variants are left after each filter."""
-        self.record["counts"].update({heading: counts} if heading else counts)
-        log.info("%s", "; ".join(f"{count:,} {what}" for what, count in counts.items()))
+    def count(self, *counts: Count, group: str = "") -> None:
+        """Logs and records them. A `group` is for all of them."""
+        if counts:
+            self.keep_counts([replace(count, group=group or count.group) for count in counts])
+            log.info("%s", "; ".join(f"{count.n:,} {count.label}" for count in counts))
+
+    def keep_counts(self, counts: Sequence[Count]) -> None:
+        """Records them, each in place of any that has its label and group."""
+        self.counts.update({(count.group, count.label): count for count in counts})
+        self.record.update(count_entries(self.counts.values()))
+
+    def fail(self, failures: Mapping[str, Failure]) -> None:
+        """Records why these traits have no results, or results that are not whole."""
+        self.failures.update(failures)
+        self.record.update(failure_entries(self.failures))
+
+    @property
+    def failed(self) -> dict[str, str]:
+        """The `failures`, as a command's result gives them."""
+        return {trait: failure.message for trait, failure in self.failures.items()}
 
     def note_inputs(self, paths: Sequence[Path]) -> None:
         self.record["input_bytes"].update({str(path): path.stat().st_size for path in paths})
+
+    def claim(self, outputs: Iterable[str], inputs: Sequence[Path], *settings: object) -> str:
+        """Collective: begins the step that makes these files from these inputs, and returns its fingerprint.
+
+        Stops if the output folder has any of them from another step.
+        """
+        self.note_inputs(inputs)
+        step = fingerprint(inputs, *settings)
+        self.output.claim(list(outputs), step)
+        return step
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gwas_mpi.core.records import Count, Counted
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.io.tables.samples import Samples
@@ -15,8 +16,6 @@ from gwas_mpi.io.tables.variants import Variants
 from gwas_mpi.options.common import Filters
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.parallel import Ranks
-
-Counts = dict[str, int]
 
 
 def _listed(path: Path) -> list[list[str]]:
@@ -34,12 +33,12 @@ def read_sample_list(path: Path, samples: Samples) -> np.ndarray:
     return samples.find_in(Samples(str(path), [row[-1] for row in rows], fid)) >= 0
 
 
-def filter_samples(samples: Samples, filters: Filters) -> tuple[np.ndarray, Counts]:
-    kept, counts = np.ones(len(samples), bool), Counts()
+def filter_samples(samples: Samples, filters: Filters) -> tuple[np.ndarray, list[Count]]:
+    kept, counts = np.ones(len(samples), bool), list[Count]()
     for flag, path, listed_stay in (("--keep", filters.keep, True), ("--remove", filters.remove, False)):
         if path:
             kept &= read_sample_list(path, samples) == listed_stay
-            counts.update([_left(int(kept.sum()), "samples", flag)])
+            counts.append(_left(int(kept.sum()), Counted.SAMPLES, flag))
     return kept, counts
 
 
@@ -93,7 +92,7 @@ class VariantFilter:
         for name, (low, high) in spans.items():
             self.spans[name] = min(low, self.spans.get(name, (low,))[0]), max(high, self.spans.get(name, (high,))[-1])
 
-    def counts(self, ranks: Ranks) -> Counts:
+    def counts(self, ranks: Ranks) -> list[Count]:
         """Collective: how many are left after each filter. Stops if one names what is absent, or leaves nothing."""
         left: Counter[str] = Counter()
         for theirs, spans in ranks.allgather((self._left, dict(self.spans))):
@@ -108,14 +107,7 @@ class VariantFilter:
             raise GwasError(
                 f"--region {self._region} holds no variant; that chromosome's run from {min(ends)} to {max(ends)}"
             )
-        return dict(_left(left[flag], "variants", flag) for flag in (*self._lists, *self._wanted))
-
-
-def filter_variants(variants: Variants, filters: Filters, options: Testing | None = None) -> tuple[np.ndarray, Counts]:
-    """A `VariantFilter` on all variants at once."""
-    choose = VariantFilter(filters, options)
-    choose.restart(variants.spellings[0])
-    return choose(variants), choose.counts(Ranks())
+        return [_left(left[flag], Counted.VARIANTS, flag) for flag in (*self._lists, *self._wanted)]
 
 
 def parse_region(region: str) -> tuple[str, int, int]:
@@ -125,7 +117,7 @@ def parse_region(region: str) -> tuple[str, int, int]:
     return parts[1], int(parts[2].replace(",", "")), int(parts[3].replace(",", ""))
 
 
-def _left(count: int, what: str, flag: str) -> tuple[str, int]:
+def _left(count: int, what: Counted, flag: str) -> Count:
     if not count:
         raise GwasError(f"{flag} leaves no {what}")
-    return f"{what} after {flag}", count
+    return Count(f"{what} after {flag}", count, what, f"by {flag}")

@@ -7,17 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from gwas_mpi.backend.layout import MISSING, alt_mean, dosage_variance
+from gwas_mpi.core.records import Count, samples_left, variants_left
 from gwas_mpi.errors import GwasError
-from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.tables.groups import read_groups
-from gwas_mpi.options.common import Filters
 from gwas_mpi.options.penalised import Candidates
 from gwas_mpi.penalised.genome import Genome, GroupedPlan, in_runs
 from gwas_mpi.penalised.penalty import Penalty
 from gwas_mpi.penalised.problem import MAX_GROUP, TraitError
-from gwas_mpi.runtime.session import Session
-from gwas_mpi.study.filters import filter_variants
+from gwas_mpi.study.dataset import Dataset
 from gwas_mpi.study.loading import GenotypeLoader
 
 log = logging.getLogger(__name__)
@@ -33,10 +31,11 @@ class Loaded:
 
 
 class GenomeSource:
-    def __init__(self, session: Session, files: GenotypeFiles, filters: Filters, options: Candidates) -> None:
-        self._session, self._files, self._options = session, files, options
-        kept, counts = filter_variants(files.variants, filters)
-        session.count({"variants genotyped": len(files.variants)} | counts)
+    def __init__(self, dataset: Dataset, options: Candidates) -> None:
+        self._session = dataset.session
+        self._files = files = dataset.files
+        self._options = options
+        kept = dataset.choose_variants()
         if files.has_dosages:
             log.info("Each dosage is taken at its nearest hard call")
         self._candidates = np.flatnonzero(kept).astype(np.int32)
@@ -54,13 +53,17 @@ class GenomeSource:
         with session.progress.stage("Checking variants"):
             counts = loader.count(self._candidates, self._is_usable if self._group is None else None)
         varies, usable = in_runs(dosage_variance, counts) > 0, in_runs(self._is_usable, counts)
-        left = {"samples": subset.n_samples, "variants that vary": int(varies.sum())}
         if not usable.any():
             raise TraitError("no variant that varies in its samples is left, after --min-maf and --min-mac")
         chosen = np.flatnonzero(usable)
         order, penalty = self._arrange(self._candidates[chosen])
-        left |= {"common enough": len(order), "of those in groups": int(penalty.sizes[penalty.sizes > 1].sum())}
-        session.count(left, heading)
+        session.count(
+            samples_left("samples", subset.n_samples, "without the trait"),
+            variants_left("variants that vary", varies.sum(), "constant in these samples"),
+            variants_left("common enough", len(order), "too rare, or constant"),
+            Count("of those in groups", int(penalty.sizes[penalty.sizes > 1].sum())),
+            group=heading,
+        )
         index, counts = self._candidates[chosen[order]], counts[chosen[order]]
         plan = GroupedPlan(counts, np.zeros(len(index), np.int8), penalty)
         del chosen, order

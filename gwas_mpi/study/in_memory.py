@@ -6,10 +6,10 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -25,9 +25,10 @@ from gwas_mpi.options.base import Names, convert
 from gwas_mpi.options.common import Genotypes
 from gwas_mpi.parallel import world
 
-_TABLES = {"pheno": "Y", "covar": "C", "weights": "weight"}
+GENOTYPES = ("geno", "test_geno")
+TABLES = {"pheno": "Y", "covar": "C", "weights": "weight"}
 """With the stem of an unnamed column."""
-_LISTS = ("keep", "remove", "extract", "exclude", "unrelated")
+LISTS = ("keep", "remove", "extract", "exclude", "unrelated")
 _ID_NAMES = ("IID", "EID", "ID")
 
 
@@ -48,32 +49,39 @@ class Cohort:
     samples: ArrayLike | None = None
 
 
+class ArrayData(Protocol):
+    """A NumPy array, or a pandas or Arrow table or column."""
+
+    def __array__(self) -> Any: ...
+
+
+PathInput = str | os.PathLike[str]
+PathsInput = PathInput | Sequence[PathInput]
+GenotypeInput = PathsInput | Cohort | ArrayData
+TableInput = PathInput | ArrayData | Mapping[str, Any] | Sequence[Any]
+ListInput = PathInput | Iterable[Any]
+
+
 def _is_path(value: Any) -> bool:
     return value is None or isinstance(value, str | os.PathLike)
 
 
-def accepting_arrays(function: Callable[..., Any], splits: bool) -> Callable[..., Any]:
-    """A command's function that also takes data in memory, and that writes to a temporary folder if given no `out`.
+def as_files(options: dict[str, Any], splits: bool) -> dict[str, Any]:
+    """A function's options with files for its data in memory, and with a temporary folder if it has no `out`.
 
     `splits` says whether the command takes `task`.
     """
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
-        if "geno" in options and options.get("out") is None:
-            if world().size > 1:
-                raise GwasError("under a launcher, give `out`: a folder that all ranks see")
-            options["out"] = tempfile.mkdtemp(prefix="gwas-mpi-")
-            atexit.register(shutil.rmtree, options["out"], ignore_errors=True)
-            options |= {"task": "1/1"} if splits else {}  # no other task could find the folder
-        return function(*arguments, **_as_files(options) if options.get("out") else options)
-
-    return call
-
-
-def _as_files(options: dict[str, Any]) -> dict[str, Any]:
+    if "geno" in options and options.get("out") is None:
+        if world().size > 1:
+            raise GwasError("under a launcher, give `out`: a folder that all ranks see")
+        options["out"] = tempfile.mkdtemp(prefix="gwas-mpi-")
+        atexit.register(shutil.rmtree, options["out"], ignore_errors=True)
+        if splits:
+            options["task"] = "1/1"  # no other task could find the folder
+    if not options.get("out"):
+        return options
     folder = Path(options["out"], "inputs")
-    for name in options.keys() & {"geno", "test_geno"}:
+    for name in options.keys() & GENOTYPES:
         value = options[name]
         if not _is_path(value) and not (isinstance(value, list | tuple) and all(map(_is_path, value))):
             options[name] = _write_cohort(value if isinstance(value, Cohort) else Cohort(value), folder)
@@ -82,7 +90,7 @@ def _as_files(options: dict[str, Any]) -> dict[str, Any]:
     def samples() -> Samples:
         return GenotypeFiles.of(Genotypes(geno=options["geno"], sample=options.get("sample"))).samples
 
-    for name in (name for name in _TABLES if not _is_path(options.get(name))):
+    for name in (name for name in TABLES if not _is_path(options.get(name))):
         table = _table(options[name], name, samples)
         coded = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
         if name == "covar" and (coded := [column for column in coded if column.upper() not in ("FID", *_ID_NAMES)]):
@@ -90,7 +98,7 @@ def _as_files(options: dict[str, Any]) -> dict[str, Any]:
         text = pa.BufferOutputStream()
         pyarrow.csv.write_csv(table, text, pyarrow.csv.WriteOptions(delimiter="\t"))
         options[name] = _stored(folder, name, {".tsv": text.getvalue()})
-    for name in (name for name in _LISTS if not _is_path(options.get(name))):
+    for name in (name for name in LISTS if not _is_path(options.get(name))):
         options[name] = _stored(folder, name, {".txt": "".join(f"{item}\n" for item in options[name]).encode()})
     return options
 
@@ -116,7 +124,7 @@ def _stored(folder: Path, stem: str, parts: Mapping[str, Any], write: Callable[[
 
 def _table(value: Any, option: str, samples: Callable[[], Samples]) -> pa.Table:
     """With an ID column: its own, a data frame's index, or else the genotypes' IDs, row for row."""
-    stem, ids = _TABLES[option], None
+    stem, ids = TABLES[option], None
     if hasattr(value, "iloc"):
         index = value.index
         value = value.to_frame(stem + "1" if value.name is None else value.name) if value.ndim == 1 else value

@@ -1,9 +1,9 @@
-"""A study's traits, and its variants: held in memory as far as they fit, and streamed from disk beyond that."""
+"""Packed genotypes: held in memory as far as they fit, and streamed from disk beyond that."""
 
 import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,32 +14,16 @@ from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.layout import Array, aligned_empty, pack
 from gwas_mpi.backend.operator import GenotypeOperator, VariantPlan
 from gwas_mpi.backend.rows import Rows, take_rows
-from gwas_mpi.core.screening import report_unusable, unusable_traits
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.rows import ScratchRows
 from gwas_mpi.io.genotypes.subset import SampleSubset
-from gwas_mpi.options.common import Filters, Tables
 from gwas_mpi.parallel import Ranks
 from gwas_mpi.parallel.threads import in_threads
 from gwas_mpi.runtime.session import Session
-from gwas_mpi.study.filters import filter_samples
-from gwas_mpi.study.tables import Study, read_study
 
 log = logging.getLogger(__name__)
 _SHARE_OF_HOST = 0.5
 """Of its free memory, for rows that miss a GPU. The rest is for results, pinned buffers and the disk cache."""
-
-
-def read_usable_study(
-    session: Session, files: GenotypeFiles, tables: Tables, filters: Filters
-) -> tuple[Study, dict[str, str]]:
-    """The traits that can be analysed on the samples that `filters` leave, and why each of the others cannot."""
-    samples, sample_counts = filter_samples(files.samples, filters)
-    study = read_study(files.samples, tables, samples)
-    session.count({"samples genotyped": len(files.samples)} | sample_counts | study.counts)
-    failed = unusable_traits(session.backend, study.traits, study.covariates, study.covariate_names)
-    report_unusable(failed, len(study.traits), tables.pheno)
-    return replace(study, traits=[trait for trait in study.traits if trait.name not in failed]), failed
 
 
 def _read_batches(

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
+from gwas_mpi.core.families import BINOMIAL, GAUSSIAN
+from gwas_mpi.core.records import Count, samples_left
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.tables.samples import Samples
@@ -25,9 +27,7 @@ class Study:
     traits: list[Trait]
     covariates: np.ndarray  # [n_covariates, n_samples], without an intercept
     covariate_names: list[str]
-    counts: dict[str, int]
-    source: Path
-    """Of the traits."""
+    counts: list[Count]
 
 
 def read_study(samples: Samples, options: Tables, allowed: np.ndarray | bool = True) -> Study:
@@ -39,13 +39,13 @@ def read_study(samples: Samples, options: Tables, allowed: np.ndarray | bool = T
     rows = np.where(allowed, rows, -1)
     if (rows < 0).all():
         raise GwasError(f"{options.pheno} has none of the samples that the filters leave")
-    counts = {"samples in the trait table too": int((rows >= 0).sum())}
+    counts = [samples_left("samples in the trait table too", (rows >= 0).sum(), "not in the trait table")]
     names: list[str] = []
     covariates, complete = np.zeros((0, len(samples))), rows >= 0
     if covar is not None:
         names, covariates = _read_covariates(samples, SampleTable(covar, options.missing), options)
         complete &= ~np.isnan(covariates).any(axis=0)
-        counts["samples with every covariate too"] = int(complete.sum())
+        counts.append(samples_left("samples with every covariate too", complete.sum(), "lacking a covariate"))
         if not complete.any():
             raise GwasError(f"{covar}: no sample with genotypes and traits has a value for every covariate")
     elif options.categorical:
@@ -55,8 +55,8 @@ def read_study(samples: Samples, options: Tables, allowed: np.ndarray | bool = T
         for name in dict.fromkeys(options.traits or table.names)
     ]
     if options.inverse_normal:
-        traits = [trait if trait.binary else trait.normal_scores() for trait in traits]
-    return Study(traits, np.nan_to_num(covariates), names, counts, options.pheno)
+        traits = [trait.normal_scores() if trait.family is GAUSSIAN else trait for trait in traits]
+    return Study(traits, np.nan_to_num(covariates), names, counts)
 
 
 def read_sample_weights(path: Path, samples: Samples) -> np.ndarray:
@@ -87,11 +87,11 @@ def _trait(table: SampleTable, name: str, values: np.ndarray, options: Tables) -
             absent = [-9, 0] if {0, 1, 2} <= levels else [-9]
             values, levels = np.where(np.isin(values, absent), np.nan, values), levels - {*absent}
         if len(levels) == 2:
-            return Trait(name, np.where(np.isnan(values), np.nan, values == max(levels)), binary=True)
+            return Trait(name, np.where(np.isnan(values), np.nan, values == max(levels)), BINOMIAL)
         if name in options.binary and len(levels) > 2:
             raise GwasError(f"--binary: {name} in {table.path} has more than two values")
     _refuse_lone_minus_nine(table, name, values, options)
-    return Trait(name, values, binary=False)
+    return Trait(name, values, GAUSSIAN)
 
 
 def _refuse_lone_minus_nine(table: SampleTable, name: str, values: np.ndarray, options: Tables) -> None:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gwas_mpi import __version__
+from gwas_mpi.core.schema import Schema
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.results import writing
 from gwas_mpi.io.results.record import read_record
@@ -38,8 +39,8 @@ class TableMetadata:
     """What a table's file says of its trait."""
 
     trait: str
-    columns: tuple[str, ...]
-    """Those after `LEADING` and rsid."""
+    schema: Schema
+    """Of the columns after `LEADING` and rsid."""
     n: int
     n_cases: int | None
 
@@ -67,12 +68,12 @@ class NativeLayout:
         names, chromosome = variants.spellings
         return pa.array([self.label(name) for name in names], _TEXT).take(chromosome)
 
-    def encoder(self, variants: Variants) -> Encoder:
+    def encoder(self, variants: Variants, schema: Schema) -> Encoder:
         writer, split = writing.RowWriter(variants), len(LEADING)
         return lambda columns, kept: writer.tables([*columns.values()][:split], [*columns.values()][split:], kept)
 
     def header(self, about: TableMetadata) -> bytes:
-        return writing.header([*LEADING, "rsid", *about.columns])
+        return writing.header([*LEADING, "rsid", *about.schema])
 
     def write(self, path: Path, about: TableMetadata, runs: Iterable[bytes]) -> None:
         with path.open("wb") as file:
@@ -108,10 +109,10 @@ class SsfLayout(NativeLayout):
     def can_hold_results(self, columns: ResultColumns) -> np.ndarray:
         return np.isfinite(columns["beta"] + columns["standard_error"] + columns["p_value"])
 
-    def encoder(self, variants: Variants) -> Encoder:
+    def encoder(self, variants: Variants, schema: Schema) -> Encoder:
         rsid = pc.if_else(pc.match_substring_regex(variants.rsid, "^rs[0-9]+$"), variants.rsid, "#NA")
         alleles = (pc.ascii_upper(variants.alt), pc.ascii_upper(variants.ref))
-        return super().encoder(Variants(self._labels(variants), variants.position, rsid, *alleles))
+        return super().encoder(Variants(self._labels(variants), variants.position, rsid, *alleles), schema)
 
     def write(self, path: Path, about: TableMetadata, runs: Iterable[bytes]) -> None:
         super().write(path, about, runs)
@@ -143,7 +144,7 @@ class RegenieLayout(NativeLayout):
         if chromosomes.has_more_autosomes({chromosomes.plain(name) for name in names}):
             self._x_names = ()
 
-    def encoder(self, variants: Variants) -> Encoder:
+    def encoder(self, variants: Variants, schema: Schema) -> Encoder:
         leading = (self._labels(variants), variants.position, variants.rsid, variants.ref, variants.alt)
         test = pa.repeat(pa.scalar(self._coding[:3].upper(), _TEXT), len(variants))
         writer = writing.RowWriter(variants, leading, test, " ")
@@ -156,7 +157,7 @@ class RegenieLayout(NativeLayout):
         return encode
 
     def header(self, about: TableMetadata) -> bytes:
-        info = "INFO " * ("info" in about.columns)
+        info = "INFO " * ("info" in about.schema)
         return writing.compress(
             f"CHROM GENPOS ID ALLELE0 ALLELE1 A1FREQ {info}N TEST BETA SE CHISQ LOG10P EXTRA\n".encode()
         )
@@ -179,14 +180,14 @@ class ParquetLayout(NativeLayout):
         names = [*writing.VARIANT_COLUMNS, *LEADING, "rsid", *later]
         return pa.schema([(n, kinds.get(n, pa.float32() if n in LEADING else pa.int32())) for n in names])
 
-    def encoder(self, variants: Variants) -> Encoder:
+    def encoder(self, variants: Variants, schema: Schema) -> Encoder:
         described = (variants.chromosome, variants.position, variants.alt, variants.ref)
         shared = dict(zip(writing.VARIANT_COLUMNS, described, strict=True)) | {"rsid": variants.rsid}
 
         def encode(columns: ResultColumns, trait: int, kept: np.ndarray) -> bytes:
-            schema = self._schema(list(columns)[len(LEADING) :])
+            fields = self._schema(schema)
             arrays = shared | {name: pa.array(column[trait], from_pandas=True) for name, column in columns.items()}
-            rows = pa.record_batch([arrays[f.name].cast(f.type, safe=False) for f in schema], schema).filter(kept)
+            rows = pa.record_batch([arrays[f.name].cast(f.type, safe=False) for f in fields], fields).filter(kept)
             return pa.compress(plain := rows.serialize(), "lz4", asbytes=True) + len(plain).to_bytes(8, "little")
 
         return lambda columns, kept: [encode(columns, *own) for own in enumerate(kept)]
@@ -194,8 +195,8 @@ class ParquetLayout(NativeLayout):
     def write(self, path: Path, about: TableMetadata, runs: Iterable[bytes]) -> None:
         import pyarrow.parquet
 
-        schema, waiting = self._schema(about.columns), []
-        repeating = ["chromosome", "effect_allele", "other_allele", *set(about.columns) - {"info"}]
+        schema, waiting = self._schema(about.schema), []
+        repeating = ["chromosome", "effect_allele", "other_allele", *set(about.schema) - {"info"}]
         with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd", use_dictionary=repeating) as file:
             for run in runs:
                 plain = pa.decompress(run[:-8], int.from_bytes(run[-8:], "little"), "lz4")

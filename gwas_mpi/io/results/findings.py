@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gwas_mpi.core.records import Failure
 from gwas_mpi.io.results import writing
 from gwas_mpi.io.results.associations import LAYOUTS
 from gwas_mpi.io.results.reading import read_rows
-from gwas_mpi.io.results.record import read_record
+from gwas_mpi.io.results.record import failures_of, read_record
 from gwas_mpi.io.tables.chromosomes import natural_order
 
 Record = dict[str, Any]
@@ -29,7 +30,7 @@ class TraitFindings:
     """By kind: one from each folder that has it."""
     summary: dict[str, Any] = field(default_factory=dict)
     """Its row of summary.tsv."""
-    failed: dict[str, str] = field(default_factory=dict)
+    failed: dict[str, Failure] = field(default_factory=dict)
     """The reason that each command gave."""
 
     def table(self, kind: str) -> Path | None:
@@ -66,8 +67,8 @@ def read_findings(folders: Sequence[Path], running: Record | None = None) -> Fin
             if folder in folders:
                 fitted_here.add(row["trait"])
     for record in records:
-        for name, reason in record.get("failed", {}).items():
-            trait(name).failed.setdefault(record["command"], reason)
+        for name, failure in failures_of(record).items():
+            trait(name).failed.setdefault(record["command"], failure)
     named = {stem: name for name, stem in writing.file_names(list(traits), "").items()}
     for folder in folders:
         trait_of = read_record(folder).get("trait_of", {})

@@ -38,7 +38,7 @@ def summarise(fit: TraitFit) -> TraitSummary:
     summary = TraitSummary(
         trait=fit.trait.name,
         n=int(fit.trait.observed.sum()),
-        n_cases=int((fit.trait.values == 1).sum()) if fit.trait.binary else None,
+        n_cases=fit.trait.n_cases,
         h2=h2.total,
         h2_standard_error=h2.standard_error,
         sparsity=prior.sparsity if prior else None,
@@ -46,10 +46,10 @@ def summarise(fit: TraitFit) -> TraitSummary:
         prior_h2=prior.h2 if prior else None,
         held_out_r2=fit.held_out_r2,
         variance_ratio=float(fit.variance_ratio[:-1].mean()),
-        response=float(fit.response[-1]),
+        response=float(fit.attenuation[-1]),
         converged=fit.converged,
     )
-    size = f"n = {summary.n:,}" + (f" with {summary.n_cases:,} cases" if fit.trait.binary else "")
+    size = f"n = {summary.n:,}" + (f" with {summary.n_cases:,} cases" if summary.n_cases is not None else "")
     learned = f"sparsity {prior.sparsity:g}, MAF exponent {prior.exponent:g}" if prior else "no predictor"
     log.log(
         logging.INFO if fit.converged else logging.WARNING,

@@ -29,7 +29,7 @@ class Locus(NamedTuple):
     """Those of `variants` that are not in a window's margins."""
 
 
-def list_jobs(
+def list_loci(
     variants: Variants,
     kept: np.ndarray,
     options: Regions,
@@ -39,20 +39,24 @@ def list_jobs(
     """In the genome's order, so that traits with the same locus are together. `kept` has applied any `--region`."""
     names, chromosome = variants.chromosomes
     genome = Positions(chromosome, variants.position.to_numpy(), kept)
-    size, jobs = options.windows or len(variants), list[tuple[tuple[int, ...], Locus]]()
-    loci = list(genome.widened(size, round(options.margin * size)))
+    size = options.windows or len(variants)
+    spans = list(genome.widened(size, round(options.margin * size)))
+    placed: list[tuple[tuple[int, ...], Locus]] = []
     for trait in traits:
         if options.hits:
             hits = _hits(variants, genome, associations[trait](), trait, options.hit_p)
-            loci = [(locus, slice(None)) for locus in genome.around(*hits, options.flank)]
+            spans = [(members, slice(None)) for members in genome.around(*hits, options.flank)]
         seen = Counter[str]()
-        for locus, core in loci:
-            first, last = locus[core][[0, -1]]
+        for members, core in spans:
+            first, last = members[core][[0, -1]]
             name = names[chromosome[first]]
-            seen[region := f"{name}:{genome.position[first]}-{genome.position[last]}"] += 1
-            job = Locus(trait, name, region if seen[region] == 1 else f"{region}_{seen[region]}", locus, core)
-            jobs.append(((chromosome[first], genome.position[first], first, len(jobs)), job))
-    return [job for _, job in sorted(jobs)]
+            region = f"{name}:{genome.position[first]}-{genome.position[last]}"
+            seen[region] += 1
+            if seen[region] > 1:
+                region = f"{region}_{seen[region]}"
+            place = (chromosome[first], genome.position[first], first, len(placed))
+            placed.append((place, Locus(trait, name, region, members, core)))
+    return [locus for _, locus in sorted(placed)]
 
 
 def _hits(
