@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/gwas-mpi demo --out demo --overwrite
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_OPTIONS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

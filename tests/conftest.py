@@ -12,6 +12,8 @@ import gwas_mpi
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.cuda import CudaBackend
 
+pytest_plugins = ["needs"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -27,11 +29,18 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a real card, and fail without one")
 
 
+def pytest_itemcollected(item):
+    """The stand-in for CuPy compiles its kernels. A test whose parameter chooses the CPU launches none."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    on_cpu = "cpu" in (parameters.get("backend"), parameters.get("device"))
+    if "cuda_visible" in item.fixturenames and not on_cpu and not item.config.getoption("--gpu"):
+        item.add_marker(pytest.mark.needs("g++"))
+
+
 def pytest_collection_modifyitems(config, items):
-    absent = [marker for marker in ("public_data", "cluster") if f"GWAS_MPI_{marker.upper()}" not in os.environ]
-    for marker in [*absent, "stand_in"] if config.getoption("--gpu") else absent:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
-        items[:] = [item for item in items if not item.get_closest_marker(marker)]
+    if config.getoption("--gpu"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("stand_in")])
+        items[:] = [item for item in items if not item.get_closest_marker("stand_in")]
 
 
 @pytest.fixture(scope="session")

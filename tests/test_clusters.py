@@ -71,6 +71,7 @@ def cluster(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.cluster
+@pytest.mark.needs("bash", "sbatch", "/usr/sbin/slurmctld", "/usr/sbin/slurmd")
 def test_a_generated_study_runs_to_its_end(cluster, small, small_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name, out = "it's $(touch x) `y` @NAME@", tmp_path / "a b;'%j"
@@ -103,6 +104,7 @@ def test_jobs_ask_for_gpus_and_are_not_overwritten(small, tmp_path):
 
 
 @pytest.mark.cluster
+@pytest.mark.needs("mpirun.openmpi")
 def test_open_mpi(small, small_run, tmp_path):
     launcher = ["mpirun.openmpi", "--oversubscribe", *["--allow-run-as-root"] * (os.geteuid() == 0), "-n", "3"]
     launcher += ["--mca", "btl", "self,vader", sys.executable, "-m", "gwas_mpi"]

@@ -1,7 +1,6 @@
 """Whole runs with binary traits, the other engine and calibration, weights, scores, the store and little memory."""
 
 import gzip
-import shutil
 import subprocess
 
 import numpy as np
@@ -202,7 +201,7 @@ def test_scores_match_alleles(tmp_path):
     np.testing.assert_allclose(found, np.array([1, 10, 100, 1e3, 1e4, 0, 1e6]) @ dosages, atol=0.4)
 
 
-@pytest.mark.skipif(not shutil.which("plink2"), reason="plink2 is not installed")
+@pytest.mark.needs("plink2")
 def test_plink2_gives_the_same_scores(small, small_run, tmp_path):
     ours = gwas_mpi.score(model=small_run.model, geno=small.geno, traits="Y2", out=tmp_path, **QUIET).scores["Y2"]
     score = ["--score", small_run.model.with_name("Y2.pgs.tsv.gz"), "6", "3", "5", "header", "cols=scoresums"]

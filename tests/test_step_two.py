@@ -93,6 +93,7 @@ def test_dosages_of_hard_calls_give_their_results_in_every_test(backend, sparse_
             assert kind is not LogisticTest or (soft.more["test"] == b"firth").any()
 
 
+@pytest.mark.needs("plink2")
 def test_bed_pgen_and_bgen_give_one_result(small, small_run, tmp_path):
     convert = [
         "plink2",
@@ -157,6 +158,7 @@ def test_no_model_is_least_squares_even_in_few_samples(tmp_path):
         gwas_mpi.test(geno=geno, out=tmp_path, model=tmp_path, covar="c")
 
 
+@pytest.mark.needs("plink2")
 def test_no_model_matches_plink2_on_autosomes_and_x(tmp_path):
     rng, n = np.random.default_rng(0), 500
     male, chromosomes = rng.random(n) < 0.5, np.repeat(["1", "X", "XY"], 10)
@@ -238,6 +240,7 @@ def shuffled(tmp_path_factory):
     )
 
 
+@pytest.mark.needs("tabix")
 def test_tables_are_sorted_so_that_tabix_takes_them(shuffled):
     for layout, region in (("native", "chr10"), ("ssf", "10")):
         path = shuffled(layout)["y"]
