@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint gpu-test
+.PHONY: demo test quick lint gpu-test
 
 demo: $(READY)
 	$(BIN)/gwas-mpi demo --out demo --overwrite
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_OPTIONS)
+
+# For use between commits.
+quick: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' $(PYTEST_OPTIONS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -46,7 +46,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def cuda_visible(request, tmp_path_factory):
     """A context in which `import cupy` gives the host double, or with --gpu the real CuPy."""
-    cache = os.environ.get("HOST_CUDA_CACHE") or str(tmp_path_factory.mktemp("host_cuda"))
+    # Compiled kernels are named by their source, so pytest's cache may keep them from run to run.
+    make_folder = request.config.cache.mkdir if hasattr(request.config, "cache") else tmp_path_factory.mktemp
+    cache = os.environ.get("HOST_CUDA_CACHE") or str(make_folder("host_cuda"))
 
     @contextmanager
     def visible():

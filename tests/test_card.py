@@ -117,6 +117,7 @@ def test_streamed_rows_arrive_whole_and_in_order(machine):
         assert threading.main_thread() not in readers or os.cpu_count() == 1
 
 
+@pytest.mark.slow
 def test_a_small_card_streams_takes_a_trait_at_a_time_and_agrees(machine, study, on_cpu, tmp_path):
     sizes = (DESIGN["samples"], DESIGN["variants"], 1, len(read_table(study["covar"])) - 2, 2)
     reserve = FitMemory(*sizes, "cavi", CudaBackend.max_models, CudaBackend.cells_at_a_time).needed(1)
@@ -167,6 +168,7 @@ with open_session("convert", common) as session:
     ],
     ids=["one card", "two cards", "each sees its own"],
 )
+@pytest.mark.slow
 def test_ranks_divide_only_the_card_that_they_share(machine, tmp_path, visible, expected):
     own = [
         ["-n", "1", "-env", "CUDA_VISIBLE_DEVICES", cards, sys.executable, "-c", FREE_MEMORY, tmp_path]
@@ -178,6 +180,7 @@ def test_ranks_divide_only_the_card_that_they_share(machine, tmp_path, visible, 
     assert done.stdout.strip() == str(expected), done.stderr
 
 
+@pytest.mark.slow
 def test_two_ranks_on_two_cards_resume_a_fit(machine, study, tmp_path, monkeypatch):
     command = ["fit", *words(study), "--traits=Y1", "--memory=1K", "--out", tmp_path]
     with machine(devices=2):
@@ -193,6 +196,7 @@ def test_two_ranks_on_two_cards_resume_a_fit(machine, study, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("name", ["correct", "kernels", "jobs"])
+@pytest.mark.slow
 def test_the_card_script_runs_from_a_bare_checkout(machine, tmp_path, name):
     with machine():
         command = [sys.executable, ROOT / "benchmarks/gpu.py", name, "--toy", "--out", tmp_path, "--seconds", "900"]

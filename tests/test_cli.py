@@ -72,6 +72,7 @@ def test_help_and_one_process_import_nothing_heavy(small, small_run, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.slow
 def test_ranks_give_the_results_of_one_process(small, small_run, tmp_path, ranks):
     done = cli("run", *inputs(small), "--out", tmp_path / "run", ranks=ranks)
     assert done.returncode == 0, done.stderr
@@ -84,6 +85,7 @@ def test_ranks_give_the_results_of_one_process(small, small_run, tmp_path, ranks
         assert gzip.decompress((tmp_path / path.name).read_bytes()) == gzip.decompress(path.read_bytes())
 
 
+@pytest.mark.slow
 def test_more_ranks_than_blocks(tmp_path):
     design = ["--samples", 300, "--variants", 100, "--chromosomes", 2, "--n-traits", 1, "--h2", 0.7, "--device", "cpu"]
     for ranks in (1, 3):
@@ -112,6 +114,7 @@ def test_bad_input_on_every_rank_gets_one_line(small, tmp_path):
     assert len(done.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_rank_ends_all(small, tmp_path):
     script = (
         "import os, gwas_mpi.cli, gwas_mpi.mixed.passes as passes\n"

@@ -72,6 +72,7 @@ def cluster(tmp_path_factory, monkeypatch):
 
 @pytest.mark.cluster
 @pytest.mark.needs("bash", "sbatch", "/usr/sbin/slurmctld", "/usr/sbin/slurmd")
+@pytest.mark.slow
 def test_a_generated_study_runs_to_its_end(cluster, small, small_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name, out = "it's $(touch x) `y` @NAME@", tmp_path / "a b;'%j"
@@ -105,6 +106,7 @@ def test_jobs_ask_for_gpus_and_are_not_overwritten(small, tmp_path):
 
 @pytest.mark.cluster
 @pytest.mark.needs("mpirun.openmpi")
+@pytest.mark.slow
 def test_open_mpi(small, small_run, tmp_path):
     launcher = ["mpirun.openmpi", "--oversubscribe", *["--allow-run-as-root"] * (os.geteuid() == 0), "-n", "3"]
     launcher += ["--mca", "btl", "self,vader", sys.executable, "-m", "gwas_mpi"]
@@ -118,6 +120,7 @@ def test_open_mpi(small, small_run, tmp_path):
     assert (failed.returncode != 0, failed.stderr.count("gwas-mpi: error")) == (True, 1)
 
 
+@pytest.mark.slow
 def test_cuda_ranks_with_and_without_direct_buffers(request, cuda_visible, tmp_path):
     design = {"samples": 200, "variants": 40, "chromosomes": 2, "polygenicity": 0.1, "h2": 0.7, "siblings": 0}
     study, on_card = (

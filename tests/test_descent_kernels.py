@@ -50,6 +50,7 @@ def test_predictions_and_gradients(backend, n_samples, binary):
     assert not slopes[5:7].any()
 
 
+@pytest.mark.slow
 def test_the_portable_decoder_meets_the_same_contract():
     command = [sys.executable, "-m", "pytest", "-q", "-k", "cpu and predictions", __file__]
     done = subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True)

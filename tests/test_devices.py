@@ -24,6 +24,7 @@ if "+avx2" in get_host_cpu_features():
 
 
 @pytest.mark.parametrize("variant", TARGETS)
+@pytest.mark.slow
 def test_cpu_variant_meets_the_contract(variant):
     script = "import sys, pytest; from gwas_mpi.backend.cpu.isa import ISA; print(ISA.name); sys.exit(pytest.main())"
     command = [sys.executable, "-c", script, "-q", "-k", "cpu", str(Path(__file__).with_name("test_kernels.py"))]
@@ -43,6 +44,7 @@ def nvrtc():
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.slow
 def test_kernel_compiles_without_spills(nvrtc, name, architecture):
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     assert (
@@ -79,6 +81,7 @@ def test_without_cupy_auto_takes_the_cpu_and_cuda_says_why_not(monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["cavi", "svi"])
+@pytest.mark.slow
 def test_a_whole_run_on_cuda_matches_the_cpu(cuda_visible, tmp_path, engine, monkeypatch):
     if engine == "svi":  # each epoch takes long in the emulation
         monkeypatch.setattr("gwas_mpi.mixed.search._ROUNDS", 0)

@@ -31,6 +31,7 @@ def shell(lines, folder, **variables):
 
 
 @pytest.mark.needs("bash")
+@pytest.mark.slow
 def test_the_readmes_commands_run(small, tmp_path):
     for path in (*small.pheno.parent.glob("cohort.*"), small.pheno, small.covar):
         shutil.copy(path, tmp_path)
@@ -41,6 +42,7 @@ def test_the_readmes_commands_run(small, tmp_path):
 
 @pytest.mark.public_data
 @pytest.mark.needs("bash", "awk", "gunzip")
+@pytest.mark.slow
 def test_the_tutorial_finds_what_it_says(public, tmp_path):
     shell(lines_of("docs/tutorial.md"), tmp_path, MICE=str(public / "mice"))
     loci, summary, shown = (read_table(tmp_path / f"results/{name}.tsv") for name in ("loci", "summary", "report"))

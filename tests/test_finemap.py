@@ -31,6 +31,7 @@ def inputs(study):
 
 
 @pytest.mark.parametrize("method", ["auto", "esnn"])
+@pytest.mark.slow
 def test_a_scan_finds_dominant_loci_and_nothing_else(study, inputs, tmp_path, method):
     result, truth = finemap(tmp_path, **inputs, windows=101, method=method), read_table(study.extras["true_loci.tsv"])
     for trait in ("Y1", "Y2"):

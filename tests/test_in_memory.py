@@ -73,6 +73,7 @@ def test_every_result_converts(small, small_run):
         np.testing.assert_array_equal(result.to_pandas("Y1")[column], read_table(result.tables["Y1"])[column])
 
 
+@pytest.mark.slow
 def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
     script = (
         "import logging, sys, numpy as np; logging.basicConfig(level=logging.INFO)\n"

@@ -191,6 +191,7 @@ def test_a_fit_says_when_it_falls_short(study, tmp_path, monkeypatch):
     assert (path["converged"][0], path["kkt_violation"][0] > 1e-4) == (0, True)
 
 
+@pytest.mark.slow
 def test_ranks_and_streaming_give_the_same_bytes(study, tmp_path):
     expected = gwas_mpi.lasso(**study.inputs, groups=study.groups, cv=2, max_active=40, out=tmp_path / "one")
     inputs = [f"--{name}={study.inputs[name]}" for name in ("geno", "pheno", "covar", "device")]

@@ -83,6 +83,7 @@ def test_stochastic_vi_agrees_with_coordinate_ascent(mixed, mixed_run, tmp_path)
     assert_agree(result, mixed_run, 0.98, 0.05)
 
 
+@pytest.mark.slow
 def test_stochastic_vi_does_not_depend_on_the_ranks(small, tmp_path):
     cases = write_table(tmp_path / "p", {"y": 1 * (read_table(small.pheno)["Y1"] > 0)})
     for ranks in (1, 2):

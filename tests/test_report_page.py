@@ -12,7 +12,7 @@ from support import read_table, value_columns, write_table
 
 import gwas_mpi
 
-pytestmark = pytest.mark.needs("chromium", "chromedriver")
+pytestmark = [pytest.mark.needs("chromium", "chromedriver"), pytest.mark.slow]
 NAMES = ["<!--", "</script><b>$x$", *(f"trait{t}" for t in range(8))]
 
 

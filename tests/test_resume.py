@@ -30,6 +30,7 @@ def arguments(small, out):
     return ["--geno", small.geno[0], "--pheno", small.pheno, "--covar", small.covar, "--out", out]
 
 
+@pytest.mark.slow
 def test_kill_at_each_stage_loses_nothing(small, small_run, tmp_path):
     stages = ["Checking variants", "Finding relatives", "Estimating heritability", "Learning the priors"]
     stages += [
@@ -52,6 +53,7 @@ def test_kill_at_each_stage_loses_nothing(small, small_run, tmp_path):
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("cavi", 3), ("svi", 1)])
+@pytest.mark.slow
 def test_sigterm_takes_a_snapshot_in_the_middle_of_a_fit(small, tmp_path, engine, ranks):
     y = read_table(small.pheno)["Y1"]
     inputs = [

@@ -44,6 +44,7 @@ def slope_and_gains(study, result, n_populations):
     return moments[0] / moments[1], gains
 
 
+@pytest.mark.slow
 def test_effects_are_unbiased_and_more_precise_than_plain_regression(families):
     slope, gains = slope_and_gains(*families, 3)
     assert slope == pytest.approx(1, abs=0.03)
@@ -82,6 +83,7 @@ def test_many_small_populations_with_their_own_environments_do_not_inflate(tmp_p
 
 
 @pytest.mark.public_data
+@pytest.mark.slow
 def test_traits_simulated_on_the_mice_are_calibrated(mice, tmp_path):
     assert null_mean(analyse(tmp_path, geno=mice, n_traits=12, polygenicity=[0.01, 0.1])[1]) == pytest.approx(
         1, abs=0.07
@@ -90,6 +92,7 @@ def test_traits_simulated_on_the_mice_are_calibrated(mice, tmp_path):
 
 
 @pytest.mark.public_data
+@pytest.mark.slow
 def test_the_mice_cd8_signal_agrees_with_an_exact_mixed_model(mice, tmp_path):
     fam = [line.split() for line in mice.with_suffix(".fam").read_text().splitlines()]
     pheno = write_table(tmp_path / "traits.tsv", {"CD8": [row[5] for row in fam]}, [row[1] for row in fam])
