@@ -21,9 +21,11 @@ def open_backend(device: str, local_rank: int = 0) -> Backend:
     from gwas_mpi.backend.cuda.card import why_no_gpu
     from gwas_mpi.backend.selfcheck import verify
 
-    if not (reason := why_no_gpu()):
+    reason = why_no_gpu()
+    if not reason:
         backend = CudaBackend(local_rank)
-        if not (reason := backend.why_unusable()):
+        reason = backend.why_unusable()
+        if not reason:
             with backend.explaining_errors():
                 verify(backend)
             return backend

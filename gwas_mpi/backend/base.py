@@ -19,7 +19,9 @@ from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.networks import NetworkKernels
 
 MAX_SLICES = 4
+"""A value is rounded to an int32 before it is split into slices."""
 ADAM_DECAYS = (0.7, 0.98)
+"""Of the two moments in `adam_step`. Lower ones follow a moving gradient sooner, and average less noise."""
 SLAB = 2048
 """The most variants that `add_digits` takes; they share one scale."""
 
@@ -106,10 +108,15 @@ def slices_for(rows: Array, precision: float) -> int:
     sizes = xp.abs(rows)
     peaks = sizes.max(axis=1, keepdims=True)
     counts = [xp.count_nonzero(sizes, axis=1)]
-    counts += [xp.count_nonzero(sizes >= peaks / (precision * digit_limit(n)), axis=1) for n in range(1, MAX_SLICES)]
-    n_used, *n_resolved = on_host(xp.stack(counts))
-    n_needed = n_used - 3 * (n_used - 1) // 4
-    return next((n for n, count in enumerate(n_resolved, 1) if ((count >= n_needed) | (n_used == 0)).all()), MAX_SLICES)
+    for n_slices in range(1, MAX_SLICES):
+        least_resolved = peaks / (precision * digit_limit(n_slices))
+        counts.append(xp.count_nonzero(sizes >= least_resolved, axis=1))
+    n_nonzero, *n_resolved = on_host(xp.stack(counts))
+    n_needed = n_nonzero - 3 * (n_nonzero - 1) // 4
+    for n_slices, count in enumerate(n_resolved, 1):
+        if ((count >= n_needed) | (n_nonzero == 0)).all():
+            return n_slices
+    return MAX_SLICES
 
 
 class Backend(Device, DosageKernels, DescentKernels, NetworkKernels, ABC):
@@ -240,8 +247,9 @@ class Backend(Device, DosageKernels, DescentKernels, NetworkKernels, ABC):
 
     def to_digits(self, rows: Array, n_slices: int) -> Int8Rows:
         """`quantize` with unit weights."""
-        xp = self.xp
-        return self.quantize(rows, n_slices, xp.ones((1, rows.shape[1]), np.float32), xp.zeros(len(rows), np.int32))
+        weights = self.xp.ones((1, rows.shape[1]), np.float32)
+        weight_of_row = self.xp.zeros(len(rows), np.int32)
+        return self.quantize(rows, n_slices, weights, weight_of_row)
 
     def dot(
         self, codes: Array, tables: Array, rows: Int8Rows, centre: Array | None = None, first_sample: int = 0

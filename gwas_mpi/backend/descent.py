@@ -127,30 +127,45 @@ class DescentKernels:
 
 def exercise(backend: "Backend") -> dict[str, np.ndarray]:
     """Runs each kernel on a tiny problem, for `selfcheck.verify`."""
-    rng, put, get = np.random.default_rng(0), backend.to_device, backend.to_host
+    rng = np.random.default_rng(0)
+    put = backend.to_device
+    get = backend.to_host
 
     def floats(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32)
 
-    n_samples, n_variants, models = 512, 9, put(np.array([1, 0], np.int32))
+    n_samples = 512
+    n_variants = 9
+    models = put(np.array([1, 0], np.int32))
+    edges = put(np.array([0, 3, n_variants], np.int32))
     codes = put(rng.integers(256, size=(n_variants, n_samples // 4), dtype=np.uint8))
-    edges, covariates = put(np.array([0, 3, n_variants], np.int32)), put(floats(2, n_samples))
+    covariates = put(floats(2, n_samples))
     sets = WorkingSets(codes, put(rng.permutation(n_variants), np.int32), put(floats(n_variants, 4)), edges)
-    outcomes, weights = floats(2, n_samples) > 0, floats(2, n_samples) ** 2
+    outcomes = floats(2, n_samples) > 0
+    weights = floats(2, n_samples) ** 2
     responses = Responses(*(put(rows, np.float32) for rows in (outcomes, weights, *floats(3, 2, n_samples))))
-    totals = backend.predict(sets, models, put(floats(n_variants)), covariates, put(floats(2, 2)), responses, True)
-    slopes = backend.gradients(sets, models, covariates, responses.residuals, responses.curvatures)
-    results = {"lasso loss": get(totals), "lasso gradients": get(slopes[0]), "covariates' gradients": get(slopes[1])}
+    effects = put(floats(n_variants))
+    coefficients = put(floats(2, 2))
+    totals = backend.predict(sets, models, effects, covariates, coefficients, responses, binary=True)
+    of_variants, of_covariates = backend.gradients(sets, models, covariates, responses.residuals, responses.curvatures)
+    results = {
+        "lasso loss": get(totals),
+        "lasso gradients": get(of_variants),
+        "covariates' gradients": get(of_covariates),
+    }
 
-    size, group_edges = np.array([1, 1, 1, 1, 3, 0, 0, 2, 0], np.int32), np.array([0, 1, 2, 3, 4, 7, 9], np.int32)
+    size = np.array([1, 1, 1, 1, 3, 0, 0, 2, 0], np.int32)
     shares = np.where(size[:, None] == 1, [1.0, 0.0], 0.5)
     hessians = np.concatenate([np.cov(floats(n, 30)).ravel() for n in (3, 6)], dtype=np.float32)
     problems = Quadratics(put(hessians), put(np.array([0, 9], np.int64)), edges, put(size), put(shares))
     state = put(np.stack([floats(n_variants), floats(n_variants), np.linspace(1, 2, n_variants)]))
-    backend.descend(problems, models, put(np.array([[0.5, 1e-6]] * 2)), state, 1000)
+    settings = put(np.array([[0.5, 1e-6]] * 2))
+    backend.descend(problems, models, settings, state, max_updates=1000)
 
-    digits, tables = backend.to_digits(responses.residuals, 2), put(imputed_tables(np.ones(n_variants)))
+    digits = backend.to_digits(responses.residuals, 2)
+    tables = put(imputed_tables(np.ones(n_variants)))
     sums = backend.dot_digits(codes, tables, digits.digits)
+    group_edges = np.array([0, 1, 2, 3, 4, 7, 9], np.int32)
     variants = Screened(put(floats(n_variants, 4) ** 2, np.float64), put(group_edges), put(shares[size > 0]))
     cells, scores = backend.screen(sums, sums[:2], digits, variants, put(np.zeros(2, np.float32)))
     return results | {"greedy descent": get(state), "screening": scores[np.argsort(cells)]}

@@ -45,7 +45,9 @@ class Device:
     def to_padded(self, rows: Array, dtype: Any = np.float32) -> Array:
         """`to_device` for rows over samples, as the kernels take them: always a copy, with zeros in the padding."""
         out = self.xp.zeros((len(rows), padded(rows.shape[1])), dtype)
-        out[:, : rows.shape[1]] = self.to_device(rows) if self.card and isinstance(rows, np.ndarray) else rows
+        if self.card and isinstance(rows, np.ndarray):
+            rows = self.to_device(rows)
+        out[:, : rows.shape[1]] = rows
         return out
 
     def uploads(self, runs: Iterable[tuple[np.ndarray, T]]) -> Iterator[tuple[Array, T]]:

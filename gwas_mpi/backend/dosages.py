@@ -13,8 +13,11 @@ import numpy as np
 from gwas_mpi.backend.arrays import is_on_host, namespace, on_host
 from gwas_mpi.backend.layout import Array, aligned_empty, padded
 
-WORD = 4096
+WORD_BITS = 12
+"""A level is under 2^13 and a word at most 2^11 in size, so 128 products stay under 2^31."""
+WORD = 2**WORD_BITS
 SQUARE_BITS = 13
+"""A level's square is under 2^26. Split here, each part is under 2^13, as a level is."""
 
 
 class Dosages(NamedTuple):
@@ -40,8 +43,9 @@ class Plane(IntEnum):
 
 
 def rows_taken(planes: tuple[Plane, ...], n_rows: int, n_squared: int | None) -> list[int]:
-    """By each plane, in `dot_words`."""
-    return [n_squared or n_rows if plane in (Plane.SQUARE_LOW, Plane.SQUARE_HIGH) else n_rows for plane in planes]
+    """How many rows of words each plane is multiplied by, in `dot_words`."""
+    n_for_squares = n_squared or n_rows
+    return [n_for_squares if plane in (Plane.SQUARE_LOW, Plane.SQUARE_HIGH) else n_rows for plane in planes]
 
 
 class Int16Rows(NamedTuple):
@@ -54,14 +58,19 @@ class Int16Rows(NamedTuple):
 
 def to_words(rows: Array, n_words: int) -> Int16Rows:
     """`rows` [n_rows, n_samples] in one or two words, which are where the rows are."""
-    xp, empty = namespace(rows), aligned_empty if is_on_host(rows) else namespace(rows).empty
-    scale = xp.maximum(xp.abs(rows).max(axis=1).astype(float), 1e-20) / ((WORD // 2 - 1) * WORD ** (n_words - 1))
+    xp = namespace(rows)
+    empty = aligned_empty if is_on_host(rows) else xp.empty
+    n_rows, n_samples = rows.shape
+    peaks = xp.maximum(xp.abs(rows).max(axis=1).astype(float), 1e-20)  # a row of zeros needs a scale too
+    scale = peaks / ((WORD // 2 - 1) * WORD ** (n_words - 1))
     rest = xp.rint(rows / scale[:, None]).astype(np.int32)
-    words, total = empty((len(rows) * n_words, padded(rows.shape[1])), np.int16), rest.sum(1, np.int64)
-    words[:, rows.shape[1] :] = 0
+    words = empty((n_rows * n_words, padded(n_samples)), np.int16)
+    total = rest.sum(1, np.int64)
+    words[:, n_samples:] = 0
     for s in range(n_words):
-        higher = (rest + WORD // 2) >> 12
-        words[s::n_words, : rows.shape[1]], rest = rest - WORD * higher, higher
+        higher = (rest + WORD // 2) >> WORD_BITS
+        words[s::n_words, :n_samples] = rest - WORD * higher
+        rest = higher
     return Int16Rows(words, on_host(scale), on_host(total * scale))
 
 

@@ -17,6 +17,7 @@ Allocator = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 """Gives an uninitialised host array, aligned for the kernels."""
 
 HOM_ALT, MISSING, HET, HOM_REF = range(4)
+"""The codes, as in a .bed file."""
 CHUNK = 256
 """Samples in 64 bytes. Every sample axis that a kernel sees is a multiple of this."""
 BLOCK = 256
@@ -24,7 +25,11 @@ BLOCK = 256
 UNIT = 16
 """The table entry for one allele. Entries may not exceed 2 * UNIT, or AVX2's 16-bit partial sums overflow."""
 LEVEL = 4080
-"""One allele, in the 16-bit form of dosages."""
+"""One allele, in the 16-bit form of dosages. It is 16 * 255, so that an 8-bit probability is exact."""
+LOW_BITS = np.uint64(0x5555555555555555)
+"""The low bit of each of a word's 32 codes."""
+CACHE_LINE = 64
+"""In bytes, which is also the widest vector that a kernel loads."""
 
 
 def padded(length: int) -> int:
@@ -37,8 +42,9 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     n_bytes = np.dtype(dtype).itemsize
     for length in shape:
         n_bytes *= length
-    buffer = np.empty(n_bytes + 64, np.uint8)
-    return np.ndarray(shape, dtype, buffer, -buffer.__array_interface__["data"][0] % 64)
+    buffer = np.empty(n_bytes + CACHE_LINE, np.uint8)
+    address = buffer.__array_interface__["data"][0]
+    return np.ndarray(shape, dtype, buffer, -address % CACHE_LINE)
 
 
 def pad_samples(rows: np.ndarray, dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -58,8 +64,8 @@ def unpack(rows: np.ndarray, n_samples: int) -> np.ndarray:
     """int8 ALT counts [n, n_samples] of packed `rows`; -1 is missing."""
     call = np.empty(4, np.int8)
     call[[HOM_REF, HET, HOM_ALT, MISSING]] = 0, 1, 2, -1
-    table = call[np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3]
-    return table.view(np.uint32)[rows, 0].view(np.int8)[:, :n_samples]
+    calls_of_byte = call[(np.arange(256)[:, None] >> np.arange(0, 8, 2)) & 3]
+    return calls_of_byte.view(np.uint32)[rows, 0].view(np.int8)[:, :n_samples]  # four calls a look-up
 
 
 def alt_mean(counts: np.ndarray) -> np.ndarray:
@@ -80,5 +86,7 @@ def dosage_variance(counts: np.ndarray) -> np.ndarray:
 def imputed_tables(mean: np.ndarray) -> np.ndarray:
     """Tables [n_variants, 4] of UNIT times the ALT dosage, with a missing call at `mean`, to the nearest 1 / UNIT."""
     tables = np.zeros((len(mean), 4), np.uint8)
-    tables[:, HOM_ALT], tables[:, HET], tables[:, MISSING] = 2 * UNIT, UNIT, np.rint(UNIT * mean)
+    tables[:, HOM_ALT] = 2 * UNIT
+    tables[:, HET] = UNIT
+    tables[:, MISSING] = np.rint(UNIT * mean)
     return tables

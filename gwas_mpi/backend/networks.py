@@ -15,10 +15,17 @@ if TYPE_CHECKING:
 TILE = 16
 """Variants that lie side by side in the arrays of `Networks`."""
 VALUE, GRADIENT, FIRST_MOMENT, SECOND_MOMENT = range(4)
-MISFIT, MEAN, DIVERGENCE = 0, 1, 3
+"""What Adam keeps of a parameter: the second axis of `Networks.local` and `Networks.shared`."""
+MISFIT = 0
+MEAN = 1
+DIVERGENCE = 3
+"""These three are rows of `Networks.fit`. MEAN is the first of two."""
 TEMPERATURE = 0.1
+"""Of the Gumbel-softmax. A lower one is nearer to the discrete draw, and has noisier gradients."""
 DECAYS = (0.8, 0.95)
+"""Of Adam's first and second moments. Lower ones follow a moving gradient sooner, and average less noise."""
 EPSILON = 0.1
+"""Adam's. A gradient well below it gives a step in proportion, rather than one of full length."""
 LOGIT_RATE = 2.0
 """The logits' learning rate, over that of the other parameters."""
 
@@ -45,6 +52,7 @@ class Networks(NamedTuple):
 
 
 def n_shared(widths: Sequence[int]) -> int:
+    """The parameters that a network's variants share; see `Networks.shared`."""
     return widths[0] + sum((below + 1) * width for below, width in pairwise(widths)) + widths[-1]
 
 
@@ -85,7 +93,8 @@ class NetworkKernels(ABC):
 
 def exercise(backend: "Backend") -> dict[str, np.ndarray]:
     """Runs these kernels on a tiny problem, for `selfcheck.verify`."""
-    rng, widths = np.random.default_rng(0), (3, 2)
+    rng = np.random.default_rng(0)
+    widths = (3, 2)
 
     def floats(*shape: int) -> Array:
         return backend.to_device(rng.uniform(-1, 1, shape), np.float32)
@@ -93,16 +102,25 @@ def exercise(backend: "Backend") -> dict[str, np.ndarray]:
     def integers(values: object) -> Array:
         return backend.to_device(np.array(values), np.int32)
 
-    local, shared = rng.uniform(-1, 1, (4, 4, 7, TILE)), rng.uniform(-1, 1, (2, 4, n_shared(widths)))
+    local = rng.uniform(-1, 1, (4, 4, 2 * widths[0] + 1, TILE))
+    shared = rng.uniform(-1, 1, (2, 4, n_shared(widths)))
     local[:, GRADIENT:] = shared[:, GRADIENT:] = 0
-    state = (backend.to_device(array, np.float32) for array in (local, shared, np.zeros((4, 4, TILE))))
-    networks = Networks(integers(widths), integers([[0, 48], [3, 16]]), floats(2) ** 2, floats(4, 6, TILE), *state)
-    backend.train_networks(networks, 3, 2, 0.01, 5)
-    levels, centre = backend.to_device(rng.integers(-1, 2 * LEVEL, (5, 512)), np.int16), floats(5, 2)
+    networks = Networks(
+        widths=integers(widths),
+        spans=integers([[0, 48], [3, 16]]),
+        decay=floats(2) ** 2,
+        evidence=floats(4, 6, TILE),
+        local=backend.to_device(local, np.float32),
+        shared=backend.to_device(shared, np.float32),
+        fit=backend.to_device(np.zeros((4, 4, TILE)), np.float32),
+    )
+    backend.train_networks(networks, n_steps=3, n_pairs=2, rate=0.01, key=5)
+    levels = backend.to_device(rng.integers(-1, 2 * LEVEL, (5, 512)), np.int16)
+    centre = floats(5, 2)
     results = {
         "a network's fit": networks.fit,
         "a network's weights": networks.shared[:, VALUE],
-        "sums of dosages": backend.feature_sums(levels, centre, floats(2, 512), True),
+        "sums of dosages": backend.feature_sums(levels, centre, floats(2, 512), moments=True),
         "a combination of dosages": backend.combine_features(levels, centre, integers([3, 0]), floats(2, 2)),
     }
     return {name: backend.to_host(array) for name, array in results.items()}

@@ -12,6 +12,10 @@ from gwas_mpi.backend.layout import BLOCK, UNIT, Array, alt_mean, imputed_tables
 from gwas_mpi.backend.rows import Rows
 from gwas_mpi.parallel import Ranks
 
+_GENOTYPES_A_CELL = 512
+"""Scales the backend's `cells_at_a_time` to the genotypes that are copied for one product. A larger copy takes more
+memory, and needs fewer calls."""
+
 
 @dataclass(frozen=True)
 class VariantPlan:
@@ -61,10 +65,15 @@ class GenotypeOperator:
     """
 
     def __init__(self, backend: Backend, ranks: Ranks, plan: VariantPlan, n_samples: int, rows: Rows) -> None:
-        self.backend, self.ranks, self.plan, self.n_samples, self.rows = backend, ranks, plan, n_samples, rows
+        self.backend = backend
+        self.ranks = ranks
+        self.plan = plan
+        self.n_samples = n_samples
+        self.rows = rows
         self.shard = plan.shard(ranks)
         self.n_variants = self.shard.stop - self.shard.start
-        self.segment, self.mean = plan.segment[self.shard], plan.mean[self.shard]
+        self.segment = plan.segment[self.shard]
+        self.mean = plan.mean[self.shard]
         self.tables = backend.to_device(plan.tables[self.shard])
         self.centre = backend.to_device(UNIT * self.mean)
         edges = [int(e) - self.shard.start for e in plan.block_edges if self.shard.start <= e <= self.shard.stop]
@@ -76,15 +85,21 @@ class GenotypeOperator:
 
     def _slabs(self, index: np.ndarray | None = None) -> Iterator[tuple[slice, Array, Array, Array]]:
         """Runs of the ascending variants `index` (default: all): their place in it, codes, tables and centres."""
-        count, size, tables, centre = self.n_variants, SLAB, self.tables, self.centre
+        count = self.n_variants
+        size = SLAB
         if index is not None:  # these rows are copied
             count = len(index)
-            size = int(np.clip(512 * self.backend.cells_at_a_time // self.n_samples // BLOCK * BLOCK, BLOCK, SLAB))
+            n_copied = _GENOTYPES_A_CELL * self.backend.cells_at_a_time // self.n_samples
+            size = int(np.clip(n_copied // BLOCK * BLOCK, BLOCK, SLAB))
         places = _cut(0, count, size)
         runs: Sequence[slice | np.ndarray] = places
+        tables = self.tables
+        centre = self.centre
         if index is not None and count < self.n_variants:
-            runs, on_device = [index[place] for place in places], self.backend.to_device(index)
-            tables, centre = tables[on_device], centre[on_device]
+            runs = [index[place] for place in places]
+            on_device = self.backend.to_device(index)
+            tables = tables[on_device]
+            centre = centre[on_device]
         for place, codes in zip(places, self.rows.each(runs), strict=True):
             yield place, codes, tables[place], centre[place]
 
@@ -102,7 +117,8 @@ class GenotypeOperator:
 
     def dot_squares(self, weights: Array, products: Array) -> Array:
         """weights @ X^2 (elementwise), given `products` = weights @ X."""
-        backend, digits = self.backend, self.to_digits(weights, 3)
+        backend = self.backend
+        digits = self.to_digits(weights, 3)
         out = backend.empty((len(weights), self.n_variants), np.float64)
         # Squares about the nearest whole dosage are small, so little cancels when they are moved to the mean.
         whole = np.rint(self.mean)
@@ -127,7 +143,8 @@ class GenotypeOperator:
         return self._combine(effects, n_slices, [slice(edges[s], edges[s + 1]) for s in wanted])
 
     def _combine(self, effects: Array, n_slices: int, parts: Sequence[slice]) -> Array:
-        backend, effects = self.backend, effects / UNIT
+        backend = self.backend
+        effects = effects / UNIT
         out = backend.xp.zeros((len(parts), len(effects), padded(self.n_samples)), np.float32)
         slabs = [(slab, out[p]) for p, part in enumerate(parts) for slab in _cut(part.start, part.stop, SLAB)]
         for (slab, target), codes in zip(slabs, self.rows.each([slab for slab, _ in slabs]), strict=True):
@@ -139,7 +156,8 @@ class GenotypeOperator:
 
         `weights` is on the host, and runs over the shard.
         """
-        backend, digits = self.backend, self.to_digits(rows, n_slices)
+        backend = self.backend
+        digits = self.to_digits(rows, n_slices)
         out = backend.xp.zeros((len(rows), padded(self.n_samples)), np.float32)
         factors = backend.to_device(weights[index] / UNIT**2)
         for place, codes, tables, centre in self._slabs(index):
@@ -152,7 +170,8 @@ class GenotypeOperator:
 
     def sum_on_device(self, array: Array) -> Array:
         """The sum of a device array over ranks. May overwrite it."""
-        backend, ranks = self.backend, self.ranks
+        backend = self.backend
+        ranks = self.ranks
         if ranks.size == 1:
             return array
         return backend.to_device(ranks.allreduce(backend.for_mpi(array, ranks.takes_device_arrays)))

@@ -1,4 +1,4 @@
-"""A shard's packed rows: on the device as far as they fit, and brought there for each use beyond that."""
+"""A shard's packed rows: on the device as many as fit, and the others brought there for each use."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -19,12 +19,15 @@ _READERS = 8
 class Rows:
     def __init__(self, device: Device, resident: Array, read: Callable[[np.ndarray], np.ndarray] | None = None) -> None:
         """The first rows are `resident` on the device. `read` gives any others, by their places, in `staging`."""
-        self._device, self._resident, self._read = device, resident, read
+        self._device = device
+        self._resident = resident
+        self._read = read
 
     def __call__(self, chosen: Chosen) -> Array:
         """The rows, on the device."""
-        near, far = self._split(chosen)
-        return self._joined(near, self._device.to_device(self._read_far(far)) if len(far) else None)
+        resident, elsewhere = self._split(chosen)
+        arrived = self._device.to_device(self._read_elsewhere(elsewhere)) if len(elsewhere) else None
+        return self._joined(resident, arrived)
 
     def each(self, runs: Sequence[Chosen]) -> Iterator[Array]:
         """The rows of each of `runs`. For a GPU, the next ones are read and copied while it works."""
@@ -32,13 +35,14 @@ class Rows:
             yield from map(self, runs)
             return
         parts = [self._split(run) for run in runs]
-        reads = [partial(self._read_far, far) for _, far in parts if len(far)]
+        reads = [partial(self._read_elsewhere, elsewhere) for _, elsewhere in parts if len(elsewhere)]
         staged = ((rows, None) for rows in in_threads(reads, min(len(reads), _READERS)))
         arrivals = self._device.uploads(staged)
-        for near, far in parts:
-            yield self._joined(near, next(arrivals)[0] if len(far) else None)
+        for resident, elsewhere in parts:
+            arrived = next(arrivals)[0] if len(elsewhere) else None
+            yield self._joined(resident, arrived)
 
-    def _read_far(self, places: np.ndarray) -> np.ndarray:
+    def _read_elsewhere(self, places: np.ndarray) -> np.ndarray:
         assert self._read is not None
         return self._read(places)
 
@@ -46,13 +50,13 @@ class Rows:
         """The resident ones, and the others."""
         n_resident = len(self._resident)
         if isinstance(chosen, slice):
-            near = slice(min(chosen.start, n_resident), min(chosen.stop, n_resident))
-            return near, np.arange(max(chosen.start, n_resident), chosen.stop)
+            resident = slice(min(chosen.start, n_resident), min(chosen.stop, n_resident))
+            return resident, np.arange(max(chosen.start, n_resident), chosen.stop)
         cut = np.searchsorted(chosen, n_resident)
         return chosen[:cut], chosen[cut:]
 
-    def _joined(self, near: Chosen, arrived: Array | None) -> Array:
-        rows = self._resident[near] if isinstance(near, slice) else take_rows(self._resident, near)
+    def _joined(self, resident: Chosen, arrived: Array | None) -> Array:
+        rows = self._resident[resident] if isinstance(resident, slice) else take_rows(self._resident, resident)
         if arrived is None:
             return rows
         return self._device.xp.concatenate([rows, arrived]) if len(rows) else arrived
@@ -65,5 +69,6 @@ def take_rows(codes: Array, index: np.ndarray, out: Array | None = None) -> Arra
     if is_on_host(codes):
         return np.take(codes, index, axis=0, out=out, mode="clip")  # the default mode would go through a buffer
     # A GPU gathers one element a thread, so they go as words.
-    xp, words = namespace(codes), None if out is None else out.view(np.uint64)
+    xp = namespace(codes)
+    words = None if out is None else out.view(np.uint64)
     return xp.take(codes.view(np.uint64), xp.asarray(index), axis=0, out=words).view(np.uint8)
