@@ -16,8 +16,9 @@ from gwas_mpi.backend.cpu.networks import CpuNetworks
 from gwas_mpi.backend.cpu.sweep import sweep
 from gwas_mpi.backend.layout import BLOCK, CHUNK, Array, aligned_empty, padded
 
-_MANY_COLUMNS, _MANY_VARIANTS = 24, 48
-"""From here on X'R is faster if it decodes once for all columns."""
+_MANY_COLUMNS = 24
+_MANY_VARIANTS = 48
+"""With this many of both, X'R is faster if it decodes once for all columns."""
 
 
 def _padded_tables(tables: np.ndarray) -> np.ndarray:
@@ -44,14 +45,17 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
     def count_codes(self, codes: Array, masks: Array) -> Array:
         counts = np.empty((len(masks), len(codes), 4), np.int32)
         words = masks.view(np.uint64)
-        bit_kernels.count_codes(codes.view(np.uint64), words, np.bitwise_count(words).sum(1, np.int64), counts)
+        n_kept = np.bitwise_count(words).sum(1, np.int64)
+        bit_kernels.count_codes(codes.view(np.uint64), words, n_kept, counts)
         return counts
 
     def quantize(self, rows: Array, n_slices: int, weights: Array, weight_of_row: Array) -> Int8Rows:
         n_rows, n_padded = rows.shape
         digits = aligned_empty((n_rows, n_slices, n_padded), np.int8)
-        scale, total = np.empty(n_rows, np.float32), np.empty(n_rows, np.int64)
-        products.quantize(rows, weights, weight_of_row, float(digit_limit(n_slices)), digits, scale, total)
+        scale = np.empty(n_rows, np.float32)
+        total = np.empty(n_rows, np.int64)
+        limit = float(digit_limit(n_slices))
+        products.quantize(rows, weights, weight_of_row, limit, digits, scale, total)
         return Int8Rows(digits.reshape(-1, n_padded), scale, total)
 
     def expand(self, codes: Array, tables: Array, mask: Array) -> Array:
@@ -61,8 +65,9 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
 
     def dot_digits(self, codes: Array, tables: Array, digits: Array, first_sample: int = 0) -> Array:
         n_blocks = -(-len(codes) // BLOCK)
+        # Too few blocks would leave threads idle. Those that share a block split its samples, and one of them then
+        # adds up their sums.
         n_parts = 1 if n_blocks >= 4 * self._n_threads else self._n_threads // math.gcd(n_blocks, self._n_threads)
-        # Threads that share a block split its samples, and one of them then adds up their sums.
         too_split = digits.shape[1] < 4 * CHUNK * (n_parts**2 - 1)
         if len(digits) < _MANY_COLUMNS or len(codes) < _MANY_VARIANTS or too_split:
             sums = np.zeros((len(digits), len(codes)), np.int64)
@@ -74,7 +79,8 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
         return parts.sum(axis=0) if n_parts > 1 else parts[0]
 
     def to_update(self, effects: Array, centre: Array, n_slices: int) -> Update:
-        scale = np.maximum(np.abs(effects).max(axis=1), 1e-25) / digit_limit(n_slices)
+        peaks = np.maximum(np.abs(effects).max(axis=1), 1e-25)  # a row of zeros needs a scale too
+        scale = peaks / digit_limit(n_slices)
         rounded = np.rint(effects / scale[:, None])
         offset = -(rounded @ centre.astype(rounded.dtype)) * scale
         rest = rounded.astype(np.int32)
@@ -100,9 +106,11 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
         n_sweeps: int,
     ) -> Update:
         n_models = len(models.index)
-        update = Update(np.zeros((n_models, BLOCK), np.int8), *np.empty((2, n_models), np.float32))
-        block = (sums, residuals.scale, residuals.total, correlation, start, segment, n_sweeps)
-        sweep(*block, *variants, *models, *update)
+        scale, offset = np.empty((2, n_models), np.float32)
+        update = Update(np.zeros((n_models, BLOCK), np.int8), scale, offset)
+        sweep(
+            sums, residuals.scale, residuals.total, correlation, start, segment, n_sweeps, *variants, *models, *update
+        )
         return update
 
     def draw_gradients(
@@ -124,7 +132,8 @@ class CpuBackend(CpuDosages, CpuDescent, CpuNetworks, Backend):
         stochastic.adam_step(*state, gradient, curvature, rate, step)
 
     def close_pairs(self, bits: Array, start: int, stop: int, limit: int, capacity: int) -> Array | None:
-        pairs, found = np.empty((self._n_threads, capacity, 2), np.int32), np.empty(self._n_threads, np.int64)
+        pairs = np.empty((self._n_threads, capacity, 2), np.int32)
+        found = np.empty(self._n_threads, np.int64)
         pair_kernels.close_pairs(bits, start, stop, limit, pairs, found)
         if found.sum() > capacity:
             return None

@@ -30,9 +30,13 @@ def _count_row(words: np.ndarray, mask: np.ndarray, n_kept: int, out: np.ndarray
     n_low = n_high = n_both = 0
     for i in range(len(words)):
         low, high = words[i] & mask[i], (words[i] >> np.uint64(1)) & mask[i]
-        n_low, n_high, n_both = n_low + popcount(low), n_high + popcount(high), n_both + popcount(low & high)
-    out[HOM_ALT], out[MISSING] = n_kept - n_low - n_high + n_both, n_low - n_both
-    out[HET], out[HOM_REF] = n_high - n_both, n_both
+        n_low += popcount(low)
+        n_high += popcount(high)
+        n_both += popcount(low & high)
+    out[HOM_ALT] = n_kept - n_low - n_high + n_both
+    out[MISSING] = n_low - n_both
+    out[HET] = n_high - n_both
+    out[HOM_REF] = n_both
 
 
 @parallel_kernel

@@ -7,7 +7,7 @@ its loadings on the covariates.
 import numpy as np
 
 from gwas_mpi.backend.cpu.bits import trailing_zeros
-from gwas_mpi.backend.layout import LEVEL
+from gwas_mpi.backend.layout import LEVEL, LOW_BITS
 from gwas_mpi.jit import fast_kernel, kernel
 
 _SPARSE = 0.05
@@ -17,23 +17,31 @@ _FAINT = 0.02
 _SERIES = 0.6
 """Up to this |t x|, cumulants beyond the sixth add under 0.1% to any sample's term."""
 _RUN = 2048
+"""Samples that are adjusted at a time: their floats stay in the cache, and are summed in float32."""
+_OVERSHOOT = 1.2
+"""The estimate is near score / variance, and further out where a rare trait's variant protects."""
 
 
 @kernel
 def _carriers_of_codes(words: np.ndarray, dosages: np.ndarray, n: int, carriers: np.ndarray, x: np.ndarray) -> int:
     """Lists the carriers among `n` samples with their `x`, and counts them; -1 if they might not fit."""
-    count, one, even = 0, np.uint64(1), np.uint64(0x5555555555555555)
-    plain = np.uint64(0) if dosages[0] == 0 else ~np.uint64(0)
+    count = 0
+    one = np.uint64(1)
+    non_carriers = np.uint64(0) if dosages[0] == 0 else ~np.uint64(0)
     for w in range((n + 31) // 32):
-        marks = ((words[w] ^ plain) | (words[w] ^ plain) >> one) & even
+        differences = words[w] ^ non_carriers
+        marks = (differences | differences >> one) & LOW_BITS
         while marks:
             i = 32 * w + trailing_zeros(marks) // 2
             if i >= n:
                 break
             if count == len(x):
                 return -1
-            carriers[count], x[count] = i, dosages[words[w] >> np.uint64(i % 32 * 2) & np.uint64(3)]
-            count, marks = count + 1, marks & marks - one
+            dosage = dosages[(words[w] >> np.uint64(i % 32 * 2)) & np.uint64(3)]
+            carriers[count] = i
+            x[count] = dosage
+            count += 1
+            marks &= marks - one
     return count
 
 
@@ -41,13 +49,16 @@ def _carriers_of_codes(words: np.ndarray, dosages: np.ndarray, n: int, carriers:
 def _values(words: np.ndarray, dosages: np.ndarray, start: int, x: np.ndarray) -> None:
     """Of the samples from `start` on, which is a multiple of 16. `x` covers whole sixteens."""
     if len(dosages) == 3:
-        levels, slope = words.view(np.int16)[start:], (dosages[2] - dosages[0]) / np.float32(2 * LEVEL)
+        levels = words.view(np.int16)[start:]
+        slope = (dosages[2] - dosages[0]) / np.float32(2 * LEVEL)
         at_zero, missing = dosages[0], dosages[1]
         for i in range(len(x)):
             x[i] = missing if levels[i] < 0 else at_zero + slope * np.float32(levels[i])
         return
-    packed, spread = words.view(np.uint8)[start // 4 :], np.empty(len(x) // 4, np.uint32)
-    codes, a, b, c, d = spread.view(np.uint8), dosages[0], dosages[1], dosages[2], dosages[3]
+    packed = words.view(np.uint8)[start // 4 :]
+    spread = np.empty(len(x) // 4, np.uint32)
+    codes = spread.view(np.uint8)
+    a, b, c, d = dosages[0], dosages[1], dosages[2], dosages[3]
     for i in range(len(spread)):
         spread[i] = (packed[i] | packed[i] << 6 | packed[i] << 12 | packed[i] << 18) & 0x03030303
     for i in range(len(x)):
@@ -56,24 +67,31 @@ def _values(words: np.ndarray, dosages: np.ndarray, start: int, x: np.ndarray) -
 
 @kernel
 def _carriers_of_levels(words: np.ndarray, dosages: np.ndarray, n: int, carriers: np.ndarray, x: np.ndarray) -> int:
-    count, values = 0, np.empty(256, np.float32)
+    """The same for levels."""
+    count = 0
+    values = np.empty(256, np.float32)
     for start in range(0, n, 256):
         _values(words, dosages, start, values)
         for i in range(min(256, n - start)):
             if values[i] > _FAINT:
                 if count == len(x):
                     return -1
-                carriers[count], x[count], count = start + i, values[i], count + 1
+                value = values[i]
+                carriers[count] = start + i
+                x[count] = value
+                count += 1
     return count
 
 
 @kernel
 def _adjust(variant: tuple, basis: np.ndarray, start: int, stop: int, scratch: np.ndarray) -> np.ndarray:
     """The adjusted variant at a run of samples."""
-    (words, dosages, loadings), x = variant, scratch[: stop - start]
+    words, dosages, loadings = variant
+    x = scratch[: stop - start]
     _values(words, dosages, start, scratch[: -(-len(x) // 16) * 16])
     for c in range(len(loadings)):
-        loading, covariate = loadings[c], basis[c, start:]
+        loading = loadings[c]
+        covariate = basis[c, start:]
         for i in range(len(x)):
             x[i] -= loading * covariate[i]
     return x
@@ -86,11 +104,16 @@ def _add_cumulants(x: np.ndarray, p: np.ndarray, out: np.ndarray) -> int:
     second = third = fourth = fifth = sixth = np.float32(0)
     largest = np.int32(0)
     for i in range(len(x)):
-        w, skew, square = p[i] * (one - p[i]), (one - p[i] - p[i]) * x[i], x[i] * x[i]
-        term, largest = w * square, max(largest, np.float32(square if w > 0 else w).view(np.int32))
-        second, third = second + term, third + term * skew
+        w = p[i] * (one - p[i])
+        skew = (one - p[i] - p[i]) * x[i]
+        square = x[i] * x[i]
+        term = w * square
+        largest = max(largest, np.float32(square if w > 0 else w).view(np.int32))
+        second += term
+        third += term * skew
         term *= square
-        fourth, fifth = fourth + term * (one - six * w), fifth + term * skew * (one - twelve * w)
+        fourth += term * (one - six * w)
+        fifth += term * skew * (one - twelve * w)
         sixth += term * square * (one - w * (np.float32(30) - np.float32(120) * w))
     for k, value in enumerate((second, third, fourth, fifth, sixth)):
         out[k] += value
@@ -102,31 +125,40 @@ def cumulant_terms(
     variant: tuple, null: tuple, score: float, variance: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """x and p of the samples that K sums one by one, and the cumulants of the rest."""
-    (words, dosages, loadings), (probabilities, basis, by_sample), rest = variant, null, np.zeros(5)
+    words, dosages, loadings = variant
+    probabilities, basis, by_sample = null
+    rest = np.zeros(5)
     n = len(probabilities)
-    carriers, x = np.empty(int(_SPARSE * n), np.int64), np.empty(int(_SPARSE * n))
+    carriers = np.empty(int(_SPARSE * n), np.int64)
+    x = np.empty(int(_SPARSE * n))
     if len(dosages) == 4:
         count = _carriers_of_codes(words, dosages, n, carriers, x)
     else:
         count = _carriers_of_levels(words, dosages, n, carriers, x)
     if count >= 0:
-        x, p, summed = x[:count], np.empty(count), 0.0
+        x = x[:count]
+        p = np.empty(count)
+        summed = 0.0
         for k in range(count):
-            row, fit = by_sample[carriers[k]], np.float32(0)
+            row = by_sample[carriers[k]]
+            fit = np.float32(0)
             for c in range(len(loadings)):
                 fit += loadings[c] * row[c]
-            x[k], p[k] = x[k] - fit, probabilities[carriers[k]]
+            probability = probabilities[carriers[k]]
+            x[k] -= fit
+            p[k] = probability
             summed += x[k] ** 2 * p[k] * (1 - p[k])
         rest[0] = max(variance - summed, 0.0)
         return x, p, rest
-    scratch, largest = np.empty(_RUN, np.float32), 0
+    scratch = np.empty(_RUN, np.float32)
+    largest = 0
     for start in range(0, n, _RUN):
         run = _adjust(variant, basis, start, min(start + _RUN, n), scratch)
         largest = max(largest, _add_cumulants(run, probabilities[start:], rest))
-    # The estimate is near score / variance, and further out where a rare trait's variant protects.
-    if (1.2 * score / variance) ** 2 * np.int32(largest).view(np.float32) < _SERIES**2:
+    if (_OVERSHOOT * score / variance) ** 2 * np.int32(largest).view(np.float32) < _SERIES**2:
         return x[:0], x[:0], rest
-    x, rest[:] = np.empty(n), 0
+    x = np.empty(n)
+    rest[:] = 0
     for start in range(0, n, _RUN):
         for i, value in enumerate(_adjust(variant, basis, start, min(start + _RUN, n), scratch)):
             x[start + i] = value

@@ -58,12 +58,13 @@ def by_sample(b: ir.IRBuilder, *arguments: ir.Value) -> None:
 
 
 @generated
-def by_variant(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+def by_variant(
+    b: ir.IRBuilder, codes: ir.Value, stride: ir.Value, last: ir.Value, tables: ir.Value, out: ir.Value
+) -> None:
     """Decodes one chunk of LANES variants so that each 32-bit lane holds four table entries of one variant.
 
     The vector for each four digits goes to `out`, four vectors apart. Past the `last` row, that one is read again.
     """
-    codes, stride, last, tables, out = arguments
     table = load(b, BYTES, tables)
     rows = [at(b, codes, (call(b, "llvm.smin.i64", I64, last, I64(row)), stride)) for row in range(LANES)]
     for row in rows:
@@ -81,7 +82,8 @@ def by_variant(b: ir.IRBuilder, *arguments: ir.Value) -> None:
 
 def _weighted(b: ir.IRBuilder, values: ir.Value, weights: ir.Value, index: ir.Value) -> ir.Value:
     """The products of the `index`th 64 floats of two rows."""
-    return b.fmul(*(load(b, ir.VectorType(F32, 64), at(b, row, (index, 256))) for row in (values, weights)))
+    value, weight = (load(b, ir.VectorType(F32, 64), at(b, row, (index, 256))) for row in (values, weights))
+    return b.fmul(value, weight)
 
 
 @generated
@@ -102,8 +104,10 @@ def write_digits(b: ir.IRBuilder, *arguments: ir.Value) -> None:
     Meanwhile it fetches the row that follows `values`.
     """
     values, weights, length, factor, n_slices, digits, total = arguments
-    factor, kind = broadcast(b, load(b, F32, factor), 64), ir.VectorType(I32, 64)
-    rest, sums = cgutils.alloca_once(b, kind), cgutils.alloca_once_value(b, splat(I64, 16, 0))
+    factor = broadcast(b, load(b, F32, factor), 64)
+    kind = ir.VectorType(I32, 64)
+    rest = cgutils.alloca_once(b, kind)
+    sums = cgutils.alloca_once_value(b, splat(I64, 16, 0))
     with cgutils.for_range(b, b.udiv(length, I64(64))) as loop:
         for line in range(0, 256, 64):
             prefetch(b, at(b, values, (length, 4), (loop.index, 256), line))

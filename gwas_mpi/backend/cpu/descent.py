@@ -25,19 +25,37 @@ class CpuDescent(DescentKernels):
         responses: Responses,
         binary: bool,
     ) -> Array:
-        totals = np.empty((len(models), -(-covariates.shape[1] // working.SPAN), 2))
+        n_spans = -(-covariates.shape[1] // working.SPAN)
+        totals = np.empty((len(models), n_spans, 2))
         words = sets.codes.view(np.uint32)
-        working.predict(words, *sets[1:], models, effects, covariates, coefficients, *responses, binary, totals)
+        working.predict(
+            words,
+            sets.row,
+            sets.values,
+            sets.edges,
+            models,
+            effects,
+            covariates,
+            coefficients,
+            *responses,
+            binary,
+            totals,
+        )
         return totals.sum(axis=1)
 
     def gradients(
         self, sets: WorkingSets, models: Array, covariates: Array, residuals: Array, curvatures: Array
     ) -> tuple[Array, Array]:
-        out = np.zeros((len(sets.row), 2)), np.zeros((len(residuals), len(covariates)))
+        out = np.zeros((len(sets.row), 2))
+        covariates_out = np.zeros((len(residuals), len(covariates)))
+        # Too few models would leave threads idle, so the threads then share each model's coordinates.
         n_parts = self._n_threads if len(models) < 4 * self._n_threads else 1
-        words = sets.codes.view(np.uint32)
-        working.gradients(words, *sets[1:], models, covariates, residuals, curvatures, n_parts, *out)
-        return out
+        codes, row, values, edges = sets
+        words = codes.view(np.uint32)
+        working.gradients(
+            words, row, values, edges, models, covariates, residuals, curvatures, n_parts, out, covariates_out
+        )
+        return out, covariates_out
 
     def descend(self, problems: Quadratics, models: Array, settings: Array, state: Array, max_updates: int) -> None:
         greedy.descend(*problems, models, settings, state, max_updates)
@@ -45,7 +63,8 @@ class CpuDescent(DescentKernels):
     def screen(
         self, sums: Array, missed: Array, residuals: Int8Rows, variants: Screened, floors: Array
     ) -> tuple[np.ndarray, np.ndarray]:
-        scores, about = np.empty((len(floors), len(variants.shares)), np.float32), variants.about.T.copy()
-        screen.screen(sums, missed, residuals.scale, residuals.total, about, *variants[1:], floors, scores)
+        terms, edges, shares = variants
+        scores = np.empty((len(floors), len(shares)), np.float32)
+        screen.screen(sums, missed, residuals.scale, residuals.total, terms.T.copy(), edges, shares, floors, scores)
         cells = np.flatnonzero(scores >= np.maximum(floors, np.finfo(np.float32).tiny)[:, None])
         return cells, scores.ravel()[cells]

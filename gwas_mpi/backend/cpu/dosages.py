@@ -19,8 +19,10 @@ _GROUP = 64
 
 class CpuDosages(DosageKernels):
     def dot_words(self, levels: Array, planes: tuple[Plane, ...], words: Array, n_squared: int | None = None) -> Array:
-        sums = np.zeros((len(planes), len(words), len(levels) + -len(levels) % ROWS), np.int64)
-        _dot_words(levels, np.column_stack([planes, rows_taken(planes, len(words), n_squared)]), words, sums)
+        n_tiled = len(levels) + -len(levels) % ROWS
+        sums = np.zeros((len(planes), len(words), n_tiled), np.int64)
+        n_rows = rows_taken(planes, len(words), n_squared)
+        _dot_words(levels, np.column_stack([planes, n_rows]), words, sums)
         return sums[..., : len(levels)]
 
 
@@ -28,7 +30,7 @@ class CpuDosages(DosageKernels):
 def _take_plane(levels: np.ndarray, plane: int, out: np.ndarray) -> None:
     if plane == Plane.SQUARE_LOW:
         for i in range(len(levels)):
-            out[i] = levels[i] * levels[i] & 2**SQUARE_BITS - 1
+            out[i] = (levels[i] * levels[i]) & (2**SQUARE_BITS - 1)
     elif plane == Plane.SQUARE_HIGH:
         for i in range(len(levels)):
             out[i] = np.int32(levels[i] * levels[i]) >> SQUARE_BITS
@@ -42,15 +44,18 @@ def _take_plane(levels: np.ndarray, plane: int, out: np.ndarray) -> None:
 
 @kernel
 def _dot_group(levels: np.ndarray, planes: np.ndarray, words: np.ndarray, low: int, out: np.ndarray) -> None:
-    (n_variants, length), out_stride = levels.shape, 8 * out.shape[2]
+    n_variants, length = levels.shape
+    out_stride = 8 * out.shape[2]
     scratch = aligned_bytes(2 * ROWS * _SPAN).view(np.int16)
     for start in range(0, length, _SPAN):
         count = min(_SPAN, length - start)
         for row in range(low, min(low + _GROUP, n_variants), ROWS):
             for p in range(len(planes)):
-                x, stride = np.int64(levels.ctypes.data) + 2 * (row * length + start), 2 * length
+                x = np.int64(levels.ctypes.data) + 2 * (row * length + start)
+                stride = 2 * length
                 if planes[p, 0] != Plane.LEVEL or row + ROWS > n_variants:
-                    x, stride = np.int64(scratch.ctypes.data), 2 * _SPAN
+                    x = np.int64(scratch.ctypes.data)
+                    stride = 2 * _SPAN
                     for r in range(min(ROWS, n_variants - row)):
                         _take_plane(levels[row + r, start : start + count], planes[p, 0], scratch[r * _SPAN :])
                 column = 0

@@ -11,9 +11,13 @@ from numba.extending import intrinsic
 from gwas_mpi.backend.cpu.isa import I8, I32, I64, ISA, broadcast, call, splat
 
 WIDTH = ISA.width
+"""Bytes in a vector."""
 LANES = WIDTH // 4
+"""32-bit lanes in a vector."""
 F32 = ir.FloatType()
-BYTES, WORDS, FLOATS = ir.VectorType(I8, WIDTH), ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
+BYTES = ir.VectorType(I8, WIDTH)
+WORDS = ir.VectorType(I32, LANES)
+FLOATS = ir.VectorType(F32, LANES)
 
 
 def generated(generate: Callable[..., None]) -> Any:
@@ -36,7 +40,8 @@ def at(b: ir.IRBuilder, base: ir.Value, *offsets: int | tuple[ir.Value, ir.Value
         if isinstance(offset, int):
             base = b.add(base, I64(offset))
         else:
-            base = b.add(base, b.mul(offset[0], I64(offset[1]) if isinstance(offset[1], int) else offset[1]))
+            count, stride = offset
+            base = b.add(base, b.mul(count, I64(stride) if isinstance(stride, int) else stride))
     return base
 
 
@@ -49,6 +54,7 @@ def store(b: ir.IRBuilder, value: ir.Value, address: ir.Value) -> None:
 
 
 def prefetch(b: ir.IRBuilder, address: ir.Value) -> None:
+    """For reading (0), with moderate locality (2), of data (1)."""
     call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
 
 

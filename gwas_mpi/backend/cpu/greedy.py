@@ -9,12 +9,16 @@ from gwas_mpi.jit import fast_kernel, kernel, parallel_kernel
 _WHOLE = 1 << PLACE_BITS
 """Marks the key of a whole group's step."""
 _PLACES = _WHOLE - 1
+"""The bits of a key that hold its place."""
+_TINY = 1e-300
+"""Stands in for a curvature of 0, as a divisor."""
 
 
 @kernel
 def _key(gain: float, place: int) -> int:
     """Orders as positive gains do, and then by the lowest place. An integer maximum vectorises."""
-    return int(np.float64(gain).view(np.int64)) & ~(_WHOLE | _PLACES) | _PLACES - place
+    high_bits = int(np.float64(gain).view(np.int64)) & ~(_WHOLE | _PLACES)
+    return high_bits | (_PLACES - place)
 
 
 @kernel
@@ -32,11 +36,13 @@ def _lone_step(b: float, g: float, h: float, inverse: float, l1: float) -> tuple
 
 @kernel
 def _member_step(b: float, g: float, h: float, l1: float, l2: float, radius: float) -> tuple[float, float]:
+    """The same for one coordinate of an open group."""
     inverse = 1 / radius
     pull = _soft(g, l1) if b == 0 else g - (l1 if b > 0 else -l1) - l2 * b * inverse
-    new = b + pull / max(h + l2 * inverse * max(1 - (b * inverse) ** 2, 0.0), 1e-300)
+    curvature = h + l2 * inverse * max(1 - (b * inverse) ** 2, 0.0)
+    new = b + pull / max(curvature, _TINY)
     new = b if h == 0 else 0.0 if new * b < 0 else new
-    growth = (new - b) * (new + b)
+    growth = (new - b) * (new + b)  # of R^2, and then of R, without cancellation
     growth /= np.sqrt(max(radius**2 + growth, 0.0)) + radius
     return new, (new - b) * (g - 0.5 * h * (new - b)) - l1 * (abs(new) - abs(b)) - l2 * growth
 
@@ -55,24 +61,34 @@ def _measure(b: np.ndarray, g: np.ndarray, first: int, stop: int, bound: float, 
 def _best_alone(b: np.ndarray, g: np.ndarray, h: np.ndarray, inverse: np.ndarray, l1: np.ndarray) -> int:
     best = 0
     for j in range(len(b)):
-        best = max(best, _key(_lone_step(b[j], g[j], h[j], inverse[j], l1[j])[1], j))
+        _, gain = _lone_step(b[j], g[j], h[j], inverse[j], l1[j])
+        best = max(best, _key(gain, j))
     return best
 
 
 @fast_kernel
 def _best_in_groups(b: np.ndarray, g: np.ndarray, work: np.ndarray, size: np.ndarray, groups: np.ndarray) -> int:
-    best, h, l1s, l2s, bounds = 0, work[0], work[2], work[3], work[4]
+    best = 0
+    h = work[0]
+    l1s = work[2]
+    l2s = work[3]
+    bounds = work[4]
     for first in groups:
-        stop, l1, l2, bound = first + size[first], l1s[first], l2s[first], bounds[first]
+        stop = first + size[first]
+        l1 = l1s[first]
+        l2 = l2s[first]
+        bound = bounds[first]
         radius, pull = _measure(b, g, first, stop, bound, l1)
         gain = max(pull - l2, 0.0) ** 2 / (2 * bound)
         if radius > 0:
-            factor, new_radius = (1 - l2 / pull) / bound if pull > l2 else 0.0, max(pull - l2, 0.0) / bound
+            factor = (1 - l2 / pull) / bound if pull > l2 else 0.0
+            new_radius = max(pull - l2, 0.0) / bound
             gain = l2 * (radius - new_radius)
             for j in range(np.uint64(first), np.uint64(stop)):
                 new = factor * _soft(bound * b[j] + g[j], l1)
                 gain += (new - b[j]) * (g[j] - 0.5 * bound * (new - b[j])) - l1 * (abs(new) - abs(b[j]))
-                best = max(best, _key(_member_step(b[j], g[j], h[j], l1, l2, radius)[1], np.int64(j)))
+                _, member_gain = _member_step(b[j], g[j], h[j], l1, l2, radius)
+                best = max(best, _key(member_gain, np.int64(j)))
         best = max(best, _key(gain, first) | _WHOLE)
     return best
 
@@ -81,22 +97,32 @@ def _best_in_groups(b: np.ndarray, g: np.ndarray, work: np.ndarray, size: np.nda
 def _descend(
     hessian: np.ndarray, size: np.ndarray, shares: np.ndarray, state: tuple, settings: np.ndarray, max_updates: int
 ) -> None:
-    (b, g, stretch), n = state, len(size)
-    work, first_of, groups, n_groups = np.zeros((6, n)), np.empty(n, np.int64), np.empty(n, np.int64), 0
+    b, g, stretch = state
+    n = len(size)
+    work = np.zeros((6, n))
+    first_of = np.empty(n, np.int64)
+    groups = np.empty(n, np.int64)
+    n_groups = 0
     h, inverse, l1, l2, bounds, new = work[0], work[1], work[2], work[3], work[4], work[5]
-    first, largest = 0, 1e-300
+    first = 0
+    largest = _TINY
     for j in range(n):
-        first = first_of[j] = j if size[j] else first
+        first = j if size[j] else first
+        first_of[j] = first
         h[j] = hessian[j * n + j] * stretch[j] ** 2
         l1[j], l2[j] = settings[0] * shares[j, 0], settings[0] * shares[j, 1]
         inverse[j] = 1 / h[j] if size[j] == 1 and h[j] > 0 else 0.0
         row_sum = 0.0
         for k in range(first, first + size[first]):
             row_sum += abs(hessian[j * n + k]) * stretch[k] * stretch[j]
-        bounds[first], largest = max(bounds[first], row_sum), max(largest, row_sum)
+        bounds[first] = max(bounds[first], row_sum)
+        largest = max(largest, row_sum)
         if size[first] > 1 and j == first + size[first] - 1 and bounds[first] > 0:
-            groups[n_groups], n_groups = first, n_groups + 1
-    least, groups = _key(settings[1] ** 2 / (2 * largest), np.int64(0)) | _WHOLE, groups[:n_groups]
+            groups[n_groups] = first
+            n_groups += 1
+    tolerance = settings[1]
+    least = _key(tolerance**2 / (2 * largest), np.int64(0)) | _WHOLE
+    groups = groups[:n_groups]
 
     for _ in range(max_updates):
         best = _best_alone(b, g, h, inverse, l1)
@@ -105,20 +131,24 @@ def _descend(
         if best <= least:
             break
         low = _PLACES - (best & _PLACES)
-        first, high = first_of[low], low + 1
+        first = first_of[low]
+        high = low + 1
         if size[first] == 1:
             new[low] = _lone_step(b[low], g[low], h[low], inverse[low], l1[low])[0]
         else:
             radius, pull = _measure(b, g, first, first + size[first], bounds[first], l1[low])
             if best & _WHOLE:
-                high, factor = first + size[first], (1 - l2[low] / pull) / bounds[low] if pull > l2[low] else 0.0
+                high = first + size[first]
+                factor = (1 - l2[low] / pull) / bounds[low] if pull > l2[low] else 0.0
                 for j in range(low, high):
                     new[j] = factor * _soft(bounds[low] * b[j] + g[j], l1[j])
             else:
                 new[low] = _member_step(b[low], g[low], h[low], l1[low], l2[low], radius)[0]
         for j in range(low, high):
             if new[j] != b[j]:
-                row, moved, b[j] = hessian[j * n :], (new[j] - b[j]) * stretch[j], new[j]
+                row = hessian[j * n :]
+                moved = (new[j] - b[j]) * stretch[j]
+                b[j] = new[j]
                 for k in range(n):
                     g[k] -= moved * stretch[k] * row[k]
 

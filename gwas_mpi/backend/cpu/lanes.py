@@ -12,6 +12,8 @@ from numba.extending import intrinsic, models, overload, register_model
 from gwas_mpi.backend.cpu.isa import I32, I64, broadcast, call, splat
 
 N_LANES = 16
+"""One AVX-512 vector of float32. LLVM splits it where vectors are narrower."""
+_LOG2_E = 1.4426950408889634
 _FLOAT = ir.FloatType()
 _VECTOR = ir.VectorType(_FLOAT, N_LANES)
 
@@ -32,9 +34,11 @@ def _widen(context: Any, b: ir.IRBuilder, value: ir.Value, kind: Any) -> ir.Valu
 
 
 def _lower(emit: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
-    return lambda context, b, signature, values: emit(
-        b, *(_widen(context, b, value, kind) for value, kind in zip(values, signature.args, strict=True))
-    )
+    def lower(context: Any, b: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        vectors = [_widen(context, b, value, kind) for value, kind in zip(values, signature.args, strict=True)]
+        return emit(b, *vectors)
+
+    return lower
 
 
 def _fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
@@ -48,7 +52,8 @@ def _maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
 def _exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """e^x as 2^n 2^f, with a Taylor series for |f| <= 1/2; the relative error is under 1e-5. x is cut off at -60."""
     floor = splat(_FLOAT, N_LANES, -60.0)
-    power = b.fmul(_maximum(b, x, floor), splat(_FLOAT, N_LANES, 1.4426950408889634))
+    power = b.fmul(_maximum(b, x, floor), splat(_FLOAT, N_LANES, _LOG2_E))
+    # A float32 holds n + 127 from bit 23 on.
     biased = b.fptosi(b.fadd(power, splat(_FLOAT, N_LANES, 127.5)), ir.VectorType(I32, N_LANES))
     fraction = b.fsub(power, b.sitofp(b.sub(biased, splat(I32, N_LANES, 127)), _VECTOR))
     series = splat(_FLOAT, N_LANES, 1.3333558e-3)
@@ -109,7 +114,11 @@ def _row(context: Any, b: ir.IRBuilder, signature: Any, values: Any) -> ir.Value
 @intrinsic
 def load(_: Any, array: Any, row: Any) -> Any:
     """array[row], of a contiguous float32 array [n, N_LANES]."""
-    return Lanes()(array, numba.int64), lambda context, b, *rest: b.load(_row(context, b, *rest), align=4)
+
+    def lower(context: Any, b: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return b.load(_row(context, b, signature, values), align=4)
+
+    return Lanes()(array, numba.int64), lower
 
 
 @intrinsic

@@ -9,8 +9,11 @@ from numba.extending import intrinsic
 
 from gwas_mpi.backend.cpu.bits import trailing_zeros
 from gwas_mpi.backend.cpu.lanes import N_LANES, fill, load, store
-from gwas_mpi.backend.layout import padded
+from gwas_mpi.backend.layout import LOW_BITS, padded
 from gwas_mpi.jit import kernel
+
+_HEADROOM = 128
+"""`_find` looks at the room left only after 64 samples, and gives up when less than this remains."""
 
 
 class MissingCalls(NamedTuple):
@@ -21,14 +24,18 @@ class MissingCalls(NamedTuple):
     def find(genotypes: np.ndarray, share: float) -> "MissingCalls | None":
         """In packed codes or levels; None if more than `share` of them are missing."""
         is_packed = genotypes.dtype == np.uint8
-        capacity = int(share * genotypes.size * (4 if is_packed else 1))
-        found = MissingCalls(np.zeros(len(genotypes) + 1, np.int64), np.empty(capacity + 256, np.uint32))
-        return found if capacity and _find(genotypes.view(np.uint64), is_packed, *found) else None
+        samples_an_entry = 4 if is_packed else 1
+        capacity = int(share * genotypes.size * samples_an_entry)
+        edges = np.zeros(len(genotypes) + 1, np.int64)
+        samples = np.empty(capacity + 2 * _HEADROOM, np.uint32)
+        if capacity and _find(genotypes.view(np.uint64), is_packed, edges, samples):
+            return MissingCalls(edges, samples)
+        return None
 
     def dot(self, by_sample: np.ndarray, n_rows: int) -> np.ndarray:
         """[n_rows, n_variants]: rows, given `by_sample`, summed over each variant's missing calls."""
         out = np.zeros((len(self.edges) - 1, by_sample.shape[1]), np.float32)
-        _sum_rows(*self, by_sample, out)
+        _sum_rows(self.edges, self.samples, by_sample, out)
         return out.T[:n_rows]
 
 
@@ -54,14 +61,15 @@ def _signs(_: Any, address: Any) -> Any:
 @kernel
 def _find(words: np.ndarray, is_packed: bool, edges: np.ndarray, samples: np.ndarray) -> bool:
     """64 samples at a time become one word of marks. Packed ones interleave their two halves."""
-    one, even, count = np.uint64(1), np.uint64(0x5555555555555555), 0
+    one = np.uint64(1)
+    count = 0
     marks = np.empty(words.shape[1] // (2 if is_packed else 16), np.uint64)
     for j in range(len(words)):
         row = words[j]
         if is_packed:
             for i in range(len(marks)):
                 low, high = row[2 * i], row[2 * i + 1]
-                marks[i] = low & ~(low >> one) & even | (high & ~(high >> one) & even) << one
+                marks[i] = (low & ~(low >> one) & LOW_BITS) | (high & ~(high >> one) & LOW_BITS) << one
         else:
             for i in range(len(marks)):
                 marks[i] = _signs(np.int64(row.ctypes.data) + 128 * i)
@@ -71,10 +79,11 @@ def _find(words: np.ndarray, is_packed: bool, edges: np.ndarray, samples: np.nda
                 # The first is written whether it is there or not, since a branch on that could not be predicted.
                 bit = trailing_zeros(mark | one << np.uint64(63))
                 samples[np.uint64(count)] = 64 * i + ((bit >> 1) + 32 * (bit & 1) if is_packed else bit)
-                count, mark = count + (mark != 0), mark & mark - one
+                count += mark != 0
+                mark &= mark - one
                 if not mark:
                     break
-            if count > len(samples) - 128:
+            if count > len(samples) - _HEADROOM:
                 return False
         edges[j + 1] = count
     return True
@@ -82,7 +91,9 @@ def _find(words: np.ndarray, is_packed: bool, edges: np.ndarray, samples: np.nda
 
 @kernel
 def _sum_rows(edges: np.ndarray, samples: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    n_vectors, source, target = rows.shape[1] // N_LANES, rows.reshape(-1, N_LANES), out.reshape(-1, N_LANES)
+    n_vectors = rows.shape[1] // N_LANES
+    source = rows.reshape(-1, N_LANES)
+    target = out.reshape(-1, N_LANES)
     for j in range(len(out)):
         for v in range(n_vectors):
             total = fill(0)

@@ -13,28 +13,34 @@ from gwas_mpi.jit import kernel, parallel_kernel
 KEYS = 128
 """The values of one hash: which of two words' bits is the first that is set."""
 _SPAN = 512
+"""Samples whose rows are gathered at a time. The run goes on to the end of its last bucket."""
 _AHEAD = 8
+"""Rows lie anywhere in memory, so each is prefetched this many turns before it is used."""
+_KEY_BITS = KEYS.bit_length() - 1
+_RADIX = KEYS**2
+"""The radix sort takes two hashes a pass."""
 
 
 @kernel
-def _compare(own: np.ndarray, names: np.ndarray, columns: tuple, limit: int, out: np.ndarray, found: int) -> int:
-    """Adds to `out` the close pairs of each of `names` with the later ones of PAIR_COLUMNS others, and counts them.
+def _compare(own: np.ndarray, samples: np.ndarray, columns: tuple, limit: int, out: np.ndarray, found: int) -> int:
+    """Adds to `out` the close pairs of each of `samples` with the later ones of PAIR_COLUMNS others, and counts them.
 
-    `own` has the bits of `names` as rows, and PAIR_ROWS more. `columns` has the others' bits as columns, their names,
-    how many places they start after the first row, and scratch for a tile's marks.
+    `own` has the bits of `samples` as rows, and PAIR_ROWS more. `columns` has the others' bits as columns, their
+    numbers, how many places they start after the first row, and scratch for a tile's marks.
     """
-    others, other_names, gap, marks = columns
+    others, other_samples, gap, marks = columns
     n_words = own.shape[1]
-    for low in range(0, len(names), PAIR_ROWS):
+    for low in range(0, len(samples), PAIR_ROWS):
         rows = np.int64(own.ctypes.data) + 8 * n_words * low
         tiles.close_cells((rows, others.ctypes.data, n_words, limit, marks.ctypes.data))
-        for i in range(low, min(low + PAIR_ROWS, len(names))):
+        for i in range(low, min(low + PAIR_ROWS, len(samples))):
             mark = marks[i - low]
             while mark:
-                j, mark = trailing_zeros(mark), mark & mark - np.uint64(1)
-                if i < gap + j and j < len(other_names):
+                j = trailing_zeros(mark)
+                mark &= mark - np.uint64(1)
+                if i < gap + j and j < len(other_samples):
                     if found < len(out):
-                        out[found, 0], out[found, 1] = names[i], other_names[j]
+                        out[found, 0], out[found, 1] = samples[i], other_samples[j]
                     found += 1
     return found
 
@@ -47,8 +53,10 @@ def _scratch(n_words: int) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _scan(bits: np.ndarray, start: int, stop: int, limit: int, task: int, n_tasks: int, out: np.ndarray) -> int:
-    (n_words, n_samples), found = bits.shape, 0
-    (others, marks), names = _scratch(n_words), np.arange(n_samples, dtype=np.int32)
+    n_words, n_samples = bits.shape
+    found = 0
+    others, marks = _scratch(n_words)
+    samples = np.arange(n_samples, dtype=np.int32)
     own = np.zeros((stop - start + PAIR_ROWS, n_words), np.uint64)
     for w in range(n_words):
         for i in range(start, stop):
@@ -57,8 +65,8 @@ def _scan(bits: np.ndarray, start: int, stop: int, limit: int, task: int, n_task
         for w in range(n_words):
             for j in range(PAIR_COLUMNS):
                 others[w, j] = bits[w, min(first + j, n_samples - 1)]
-        columns = (others, names[first : first + PAIR_COLUMNS], first - start, marks)
-        found = _compare(own, names[start : min(stop, first + PAIR_COLUMNS)], columns, limit, out, found)
+        columns = (others, samples[first : first + PAIR_COLUMNS], first - start, marks)
+        found = _compare(own, samples[start : min(stop, first + PAIR_COLUMNS)], columns, limit, out, found)
     return found
 
 
@@ -90,13 +98,15 @@ def distances(rows: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 @kernel
 def bucket_keys(carried: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Each sample's bucket, or -1. A hash names two rows of `carried` [n_words, n_samples], and a rotation of both."""
+    """Each sample's bucket, or -1. A hash is two rows of `carried` [n_words, n_samples], and a rotation of both."""
     keys = np.zeros(carried.shape[1], np.int32)
     for first, second, turn in hashes:
-        low, high, right, left = carried[first], carried[second], np.uint64(turn), np.uint64(-turn & 63)
+        low, high = carried[first], carried[second]
+        right, left = np.uint64(turn), np.uint64(-turn & 63)
         for i in range(len(keys)):
             word = low[i] if low[i] else high[i]
-            place = trailing_zeros(word >> right | word << left | np.uint64(not word)) + 64 * (not low[i])
+            rotated = word >> right | word << left
+            place = trailing_zeros(rotated | np.uint64(not word)) + 64 * (not low[i])
             keys[i] = KEYS * keys[i] + place if word != 0 and keys[i] >= 0 else -1
     return keys
 
@@ -105,15 +115,18 @@ def bucket_keys(carried: np.ndarray, hashes: np.ndarray) -> np.ndarray:
 def _by_bucket(keys: np.ndarray, n_hashes: int) -> np.ndarray:
     """The samples that have a bucket, sorted by it, and within it by their number."""
     order = np.flatnonzero(keys >= 0).astype(np.int32)
-    for shift in range(0, 7 * n_hashes, 14):
-        ends, moved = np.zeros(2**14 + 1, np.int32), np.empty_like(order)
+    for shift in range(0, _KEY_BITS * n_hashes, 2 * _KEY_BITS):
+        ends = np.zeros(_RADIX + 1, np.int32)
+        moved = np.empty_like(order)
         for i in order:
-            ends[(keys[i] >> shift & 2**14 - 1) + 1] += 1
-        for k in range(2**14):
+            digit = (keys[i] >> shift) & (_RADIX - 1)
+            ends[digit + 1] += 1
+        for k in range(_RADIX):
             ends[k + 1] += ends[k]
         for i in order:
-            moved[ends[keys[i] >> shift & 2**14 - 1]] = i
-            ends[keys[i] >> shift & 2**14 - 1] += 1
+            digit = (keys[i] >> shift) & (_RADIX - 1)
+            moved[ends[digit]] = i
+            ends[digit] += 1
         order = moved
     return order
 
@@ -124,28 +137,32 @@ def close_in_buckets(rows: np.ndarray, keys: np.ndarray, n_hashes: int, limit: i
 
     Writes those that fit to `out`. Pairs of neighbouring buckets may be among them.
     """
-    order, n_words, found, start = _by_bucket(keys, n_hashes), rows.shape[1], 0, 0
-    (others, marks), own = _scratch(n_words), np.zeros((0, n_words), np.uint64)
+    order = _by_bucket(keys, n_hashes)
+    n_words = rows.shape[1]
+    found = 0
+    start = 0
+    others, marks = _scratch(n_words)
+    own = np.zeros((0, n_words), np.uint64)
     while start < len(order):
         stop = min(start + _SPAN, len(order))
         while stop < len(order) and keys[order[stop]] == keys[order[stop - 1]]:
             stop += 1
-        names = order[start:stop]
-        if len(own) < len(names) + PAIR_COLUMNS:
-            own = np.zeros((2 * len(names) + PAIR_COLUMNS, n_words), np.uint64)
-        for i in range(len(names)):
+        samples = order[start:stop]
+        if len(own) < len(samples) + PAIR_COLUMNS:
+            own = np.zeros((2 * len(samples) + PAIR_COLUMNS, n_words), np.uint64)
+        for i in range(len(samples)):
             _fetch_row(rows, order[min(start + i + _AHEAD, len(order) - 1)])
-            source, target = rows[names[i]], own[i]
+            source, target = rows[samples[i]], own[i]
             for w in range(n_words):
                 target[w] = source[w]
         low = 0
-        for first in range(0, len(names), PAIR_COLUMNS):
-            while keys[names[low]] != keys[names[first]]:
+        for first in range(0, len(samples), PAIR_COLUMNS):
+            while keys[samples[low]] != keys[samples[first]]:
                 low += 1
             for j in range(PAIR_COLUMNS):
                 for w in range(n_words):
                     others[w, j] = own[first + j, w]
-            columns = (others, names[first : first + PAIR_COLUMNS], first - low, marks)
-            found = _compare(own[low:], names[low : first + PAIR_COLUMNS], columns, limit, out, found)
+            columns = (others, samples[first : first + PAIR_COLUMNS], first - low, marks)
+            found = _compare(own[low:], samples[low : first + PAIR_COLUMNS], columns, limit, out, found)
         start = stop
     return found

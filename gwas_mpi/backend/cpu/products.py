@@ -1,4 +1,7 @@
-"""Threaded loops around the register tiles. `Backend` states each kernel's contract."""
+"""Threaded loops around the register tiles. `Backend` states each kernel's contract.
+
+The intrinsics take one tuple of addresses and byte strides. `x` is the address of genotypes, and `w` of digits.
+"""
 
 # ruff: noqa: RUF005 - Numba joins tuples, but cannot unpack one into another
 
@@ -8,7 +11,7 @@ import numpy as np
 from gwas_mpi.backend.cpu import decoding, tiles
 from gwas_mpi.backend.cpu.emit import LANES, WIDTH
 from gwas_mpi.backend.cpu.tiles import ROWS, tile_width
-from gwas_mpi.backend.layout import CHUNK
+from gwas_mpi.backend.layout import CACHE_LINE, CHUNK
 from gwas_mpi.jit import kernel, parallel_kernel
 
 _SPAN = 128
@@ -21,7 +24,9 @@ _DEPTH = 256
 def _dot_rows(
     codes: np.ndarray, tables: np.ndarray, digits: np.ndarray, first: int, out: np.ndarray, rows: tuple
 ) -> None:
-    stride, length, out_stride = codes.shape[1], digits.shape[1], 8 * out.shape[1]
+    stride = codes.shape[1]
+    length = digits.shape[1]
+    out_stride = 8 * out.shape[1]
     low, high = rows
     tiled = high - (high - low) % ROWS
     for chunk in range(0, length // CHUNK, _SPAN):
@@ -29,16 +34,19 @@ def _dot_rows(
         column = 0
         while column < len(digits):
             width = tile_width(len(digits) - column)
-            x, t = np.int64(codes.ctypes.data) + first // 4 + 64 * chunk, np.int64(tables.ctypes.data)
+            x = np.int64(codes.ctypes.data) + first // 4 + 64 * chunk
+            first_table = np.int64(tables.ctypes.data)
             w = np.int64(digits.ctypes.data) + length * column + CHUNK * chunk
-            o = np.int64(out.ctypes.data) + out_stride * column
+            first_cell = np.int64(out.ctypes.data) + out_stride * column
             for row in range(low, tiled, ROWS):
-                cell = o + 8 * row
-                tiles.dot_packed((width, x + stride * row, stride, t + 4 * row, w, length, n_chunks, cell, out_stride))
+                cell = first_cell + 8 * row
+                table = first_table + 4 * row
+                tiles.dot_packed((width, x + stride * row, stride, table, w, length, n_chunks, cell, out_stride))
             for row in range(tiled, high):
                 for c in range(width):
-                    cell = o + out_stride * c + 8 * row
-                    tiles.dot_packed_cell((x + stride * row, stride, t + 4 * row, w + length * c, 0, n_chunks, cell, 0))
+                    cell = first_cell + out_stride * c + 8 * row
+                    table = first_table + 4 * row
+                    tiles.dot_packed_cell((x + stride * row, stride, table, w + length * c, 0, n_chunks, cell, 0))
             column += width
 
 
@@ -56,15 +64,19 @@ def dot_few(
 @kernel
 def _dot_chunk(genotypes: tuple, digits: np.ndarray, chunk: int, place: int, x: int, sums: np.ndarray) -> None:
     """Adds to `sums` [n_rows, _DEPTH] for one chunk, at byte `place` of the packed rows. `x` is scratch."""
-    (codes, tables), length = genotypes, digits.shape[1]
+    codes, tables = genotypes
+    length = digits.shape[1]
     for group in range(0, len(codes), WIDTH):
         for j in range(group, min(group + WIDTH, len(codes)), LANES):
-            about = (np.int64(tables.ctypes.data) + 4 * j, x + 4 * (j - group))
-            decoding.by_variant((codes[j, place:].ctypes.data, codes.shape[1], len(codes) - 1 - j) + about)
+            table = np.int64(tables.ctypes.data) + 4 * j
+            decoded = x + 4 * (j - group)
+            decoding.by_variant((codes[j, place:].ctypes.data, codes.shape[1], len(codes) - 1 - j, table, decoded))
         for j in range(group, min(group + WIDTH, len(codes)), ROWS * LANES):
-            column, ahead = 0, CHUNK + j // 64 * 64  # each 64 variants fetch a quarter of the next chunk's digits
+            column = 0
+            ahead = CHUNK + j // 64 * 64  # each 64 variants fetch a quarter of the next chunk's digits
             while column < len(digits):
-                width, w = tile_width(len(digits) - column), np.int64(digits.ctypes.data) + length * column
+                width = tile_width(len(digits) - column)
+                w = np.int64(digits.ctypes.data) + length * column
                 cell = np.int64(sums.ctypes.data) + 4 * (_DEPTH * column + j)
                 tiles.dot_decoded((width, x + 4 * (j - group), w + CHUNK * chunk, length, cell, 4 * _DEPTH, ahead))
                 column += width
@@ -87,24 +99,28 @@ def _dot_chunks(genotypes: tuple, digits: np.ndarray, first: int, chunks: tuple,
 @parallel_kernel
 def dot_many(codes: np.ndarray, tables: np.ndarray, digits: np.ndarray, first: int, out: np.ndarray) -> None:
     """`dot_digits` that decodes once for all columns. Each of `out` takes a part of the samples; `tables` is padded."""
-    n_parts, n_chunks = len(out), digits.shape[1] // CHUNK
+    n_parts = len(out)
+    n_chunks = digits.shape[1] // CHUNK
     for task in numba.prange(n_parts * -(-len(codes) // _DEPTH)):
-        start, part = np.int64(task) // n_parts * _DEPTH, np.int64(task) % n_parts
+        start = np.int64(task) // n_parts * _DEPTH
+        part = np.int64(task) % n_parts
         chunks = (part * n_chunks // n_parts, (part + 1) * n_chunks // n_parts)
         _dot_chunks((codes[start : start + _DEPTH], tables[start:]), digits, first, chunks, out[part], start)
 
 
 @kernel
 def aligned_bytes(count: int) -> np.ndarray:
-    buffer = np.empty(count + 64, np.uint8)
-    start = -np.int64(buffer.ctypes.data) % 64
+    buffer = np.empty(count + CACHE_LINE, np.uint8)
+    start = -np.int64(buffer.ctypes.data) % CACHE_LINE
     return buffer[start : start + count]
 
 
 @kernel
 def _decode_run(codes: np.ndarray, tables: np.ndarray, chunk: int, start: int, count: int, x: int) -> None:
     """Writes one chunk of `count` variants, a multiple of four, to the scratch at `x`."""
-    stride, last, base = codes.shape[1], len(codes) - 1, np.int64(codes.ctypes.data) + 64 * chunk
+    stride = codes.shape[1]
+    last = len(codes) - 1
+    base = np.int64(codes.ctypes.data) + 64 * chunk
     for j in range(start, start + count, 4):
         # Past the end any row will do: its digits are zero.
         rows = (
@@ -113,28 +129,40 @@ def _decode_run(codes: np.ndarray, tables: np.ndarray, chunk: int, start: int, c
             base + stride * min(j + 2, last),
             base + stride * min(j + 3, last),
         )
-        decoding.by_sample(rows + (np.int64(tables.ctypes.data) + 4 * j, x + (j - start) * WIDTH, _DEPTH * WIDTH))
+        table = np.int64(tables.ctypes.data) + 4 * j
+        decoding.by_sample(rows + (table, x + (j - start) * WIDTH, _DEPTH * WIDTH))
 
 
 @kernel
 def _add_chunks(genotypes: tuple, update: tuple, out: np.ndarray, first: int, low: int, high: int) -> None:
-    (codes, tables), (digits, scale, offset) = genotypes, update
-    n_slices, stride, scratch = len(digits) // len(out), digits.shape[1], aligned_bytes(CHUNK * _DEPTH)
-    targets, shifts = np.empty(len(digits), np.int64), np.zeros((2, len(digits)), np.float32)
+    codes, tables = genotypes
+    digits, scale, offset = update
+    n_slices = len(digits) // len(out)
+    stride = digits.shape[1]
+    scratch = aligned_bytes(CHUNK * _DEPTH)
+    targets = np.empty(len(digits), np.int64)
+    shifts = np.zeros((2, len(digits)), np.float32)
+    # A row's offset is added once: with its last slice, in the last run of variants. shifts[0] serves the other runs.
     for column in range(len(digits)):
         targets[column] = out[column // n_slices].ctypes.data
         shifts[1, column] = offset[column // n_slices] if column % n_slices == n_slices - 1 else 0
     for chunk in range(low, high):
         for start in range(0, len(codes), _DEPTH):
-            n_steps, shift = -(-min(_DEPTH, len(codes) - start) // 16), shifts[int(start + _DEPTH >= len(codes))]
+            n_steps = -(-min(_DEPTH, len(codes) - start) // 16)
+            is_last_run = start + _DEPTH >= len(codes)
+            run_shifts = shifts[1 if is_last_run else 0]
             _decode_run(codes, tables, first // CHUNK + chunk, start, 16 * n_steps, np.int64(scratch.ctypes.data))
             for vector in range(0, 4 * CHUNK // WIDTH, ROWS):
-                x, column = np.int64(scratch.ctypes.data) + (vector // 4 * _DEPTH + vector % 4) * WIDTH, 0
+                x = np.int64(scratch.ctypes.data) + (vector // 4 * _DEPTH + vector % 4) * WIDTH
+                column = 0
                 while column < len(digits):
-                    width, w = tile_width(len(digits) - column), np.int64(digits.ctypes.data) + stride * column + start
-                    rows = (np.int64(targets.ctypes.data) + 8 * column, 4 * CHUNK * chunk + WIDTH * vector)
-                    numbers = (np.int64(scale.ctypes.data) + 4 * column, np.int64(shift.ctypes.data) + 4 * column)
-                    tiles.add_decoded((width, x, w, stride, n_steps) + rows + numbers)
+                    width = tile_width(len(digits) - column)
+                    w = np.int64(digits.ctypes.data) + stride * column + start
+                    target = np.int64(targets.ctypes.data) + 8 * column
+                    place = 4 * CHUNK * chunk + WIDTH * vector
+                    factor = np.int64(scale.ctypes.data) + 4 * column
+                    shift = np.int64(run_shifts.ctypes.data) + 4 * column
+                    tiles.add_decoded((width, x, w, stride, n_steps, target, place, factor, shift))
                     column += width
 
 
@@ -157,13 +185,16 @@ def add_digits(
 
 
 @kernel
-def _quantize_row(row: tuple, limit: np.float32, digits: np.ndarray, scale: np.ndarray, total: np.ndarray) -> None:
-    """Writes the first entries of `scale` and `total`."""
-    about = (row[0].ctypes.data, row[1].ctypes.data, digits.shape[1], scale.ctypes.data)
-    decoding.find_peak(about)
-    peak = max(scale[0], np.float32(1e-20))
+def _quantize_row(
+    row: np.ndarray, weights: np.ndarray, limit: np.float32, digits: np.ndarray, scale: np.ndarray, total: np.ndarray
+) -> None:
+    """Writes the first entries of `scale` and `total`. The intrinsics pass the peak and the factor through `scale`."""
+    n_slices, length = digits.shape
+    operands = (row.ctypes.data, weights.ctypes.data, length, scale.ctypes.data)
+    decoding.find_peak(operands)
+    peak = max(scale[0], np.float32(1e-20))  # a row of zeros needs a scale too
     scale[0] = limit / peak
-    decoding.write_digits(about + (len(digits), digits.ctypes.data, total.ctypes.data))
+    decoding.write_digits(operands + (n_slices, digits.ctypes.data, total.ctypes.data))
     scale[0] = peak / limit
 
 
@@ -179,8 +210,8 @@ def quantize(
 ) -> None:
     """`digits` is [n_rows, n_slices, n_padded]."""
     for row in numba.prange(len(rows)):
-        about = (rows[row], weights[weight_of_row[row]])
-        _quantize_row(about, np.float32(limit), digits[row], scale[row:], total[row:])
+        own_weights = weights[weight_of_row[row]]
+        _quantize_row(rows[row], own_weights, np.float32(limit), digits[row], scale[row:], total[row:])
 
 
 @kernel
@@ -189,6 +220,8 @@ def expand(codes: np.ndarray, tables: np.ndarray, mask: np.ndarray, out: np.ndar
     for start in range(0, len(mask), CHUNK):
         decoding.order_by_pair((mask[start:].ctypes.data,))
     for j in range(len(codes)):
-        x, table, target = codes[j].ctypes.data, tables[j].ctypes.data, out[j].ctypes.data
+        x = codes[j].ctypes.data
+        table = tables[j].ctypes.data
+        target = out[j].ctypes.data
         for start in range(0, len(mask), CHUNK):
             decoding.decode_chunk((x + start // 4, table, mask.ctypes.data + start, target + start))

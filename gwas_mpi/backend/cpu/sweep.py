@@ -8,19 +8,27 @@ from gwas_mpi.backend.cpu.products import aligned_bytes
 from gwas_mpi.backend.layout import BLOCK, UNIT
 from gwas_mpi.jit import fast_kernel, kernel, parallel_kernel
 
+_ODDS, _SLAB, _EXPONENT, _RESIDUAL_VARIANCE, _STEP_LENGTH = range(5)
+"""The columns of `SweepModels.prior`."""
+_EFFECTS_ROW, _DESIGN, _LEFT_OUT = range(3)
+"""The columns of `SweepModels.index`."""
+
 
 @kernel
 def _ascend(work: np.ndarray, prior: np.ndarray, correlation: np.ndarray, log_variance: np.ndarray, n: int) -> None:
     """`n` sweeps. Reads z and u before any change and norm^2 from work[0:3]; leaves the change in u in work[3]."""
     first_z, first_u, shrinkage, change, odds = work[0], work[1], work[2], work[3], work[4]
-    n_variants, noise = len(log_variance), load(prior, 3)
+    n_variants = len(log_variance)
+    residual_variance = load(prior, _RESIDUAL_VARIANCE)
     for j in range(n_variants):
-        ratio = load(prior, 1) * exp(load(prior, 2) * log_variance[j]) * load(shrinkage, j) / noise
+        slab = load(prior, _SLAB) * exp(load(prior, _EXPONENT) * log_variance[j])
+        ratio = slab * load(shrinkage, j) / residual_variance
         store(shrinkage, j, ratio / (ratio + 1))
-        store(odds, j, load(prior, 0) * sqrt(ratio + 1))
-    curvature = -0.5 / noise
+        store(odds, j, load(prior, _ODDS) * sqrt(ratio + 1))
+    curvature = -0.5 / residual_variance
     for visit in range(n):
-        # Four variants share each load of the changes, and then settle among themselves.
+        # Four variants share each load of the changes, and then settle among themselves. a to d are their sums of
+        # correlation * change over the even variants, and e to h over the odd ones.
         for j in range(0, n_variants, 4):
             a = b = c = d = e = f = g = h = fill(0)
             row_a, row_b, row_c, row_d = correlation[j], correlation[j + 1], correlation[j + 2], correlation[j + 3]
@@ -37,7 +45,9 @@ def _ascend(work: np.ndarray, prior: np.ndarray, correlation: np.ndarray, log_va
                 mean = load(shrinkage, v) * z
                 after = mean / fma(load(odds, v), exp(mean * z * curvature), 1) - load(first_u, v)
                 store(change, v, after)
-                moved, row = after - before, correlation[v]
+                moved = after - before
+                row = correlation[v]
+                # The sums move up by one, so that `a` is always the next variant's.
                 a, b, c = fma(moved, row[(v + 1) % BLOCK], b), fma(moved, row[(v + 2) % BLOCK], c), d
                 c = fma(moved, row[(v + 3) % BLOCK], c)
 
@@ -49,13 +59,16 @@ def _gradient(
     """x'r - loadings . drift for one model, from its slices' sums."""
     gradient = np.zeros(len(mean), np.float32)
     for s in range(len(sums)):
-        weight, shift, row = scale * 256.0**s / UNIT, scale * total if s == 0 else 0.0, sums[s]
+        weight = scale * 256.0**s / UNIT
+        shift = scale * total if s == 0 else 0.0
+        row = sums[s]
         for j in range(len(mean)):
             gradient[j] += weight * row[j] - shift * mean[j]
     for c in range(len(drift)):
-        weight32, loading = drift[c], loadings[c, start:]
+        drift_c = drift[c]
+        loading = loadings[c, start:]
         for j in range(len(mean)):
-            gradient[j] -= weight32 * loading[j]
+            gradient[j] -= drift_c * loading[j]
     return gradient
 
 
@@ -73,41 +86,56 @@ def _sweep_models(inputs: tuple, variants: tuple, models: tuple, update: tuple, 
     means, log_variance, norms, loadings = variants
     effects, drift, index, prior = models
     digits, digit_scale, offset = update
-    n_variants, n_slices = sums.shape[1], len(sums) // len(index)
+    n_variants = sums.shape[1]
+    n_slices = len(sums) // len(index)
     stop = start + n_variants
     mean = means[start:stop]
     work = aligned_bytes(4 * 5 * BLOCK * N_LANES).view(np.float32).reshape(5, BLOCK, N_LANES)
     work[:] = 0
     lane_prior = np.ones((4, N_LANES), np.float32)
     for model in range(low, high):
-        lane, design = model - low, index[model, 1]
+        lane = model - low
+        design = index[model, _DESIGN]
         own = sums[model * n_slices : (model + 1) * n_slices]
         gradient = _gradient(own, scale[model], total[model], mean, loadings[design], start, drift[model])
-        norm, effect = norms[design, start:stop], effects[index[model, 0], start:stop]
+        norm = norms[design, start:stop]
+        effect = effects[index[model, _EFFECTS_ROW], start:stop]
         for p in range(4):
             lane_prior[p, lane] = prior[model, p]
-        if index[model, 2] == segment:
-            lane_prior[1, lane] = 0
+        if index[model, _LEFT_OUT] == segment:
+            lane_prior[_SLAB, lane] = 0
         for j in range(n_variants):
             gradient[j] = gradient[j] / norm[j] if norm[j] > 0 else np.float32(0)
         for j in range(n_variants):
-            work[0, j, lane], work[1, j, lane], work[2, j, lane] = gradient[j], norm[j] * effect[j], norm[j] * norm[j]
+            z = gradient[j]
+            u = norm[j] * effect[j]
+            square_norm = norm[j] * norm[j]
+            work[0, j, lane] = z
+            work[1, j, lane] = u
+            work[2, j, lane] = square_norm
     _ascend(work, lane_prior, correlation, log_variance[start:stop], n_sweeps)
     change = np.empty(n_variants, np.float32)
     for model in range(low, high):
-        lane, design = model - low, index[model, 1]
-        norm, effect, rounded = norms[design, start:stop], effects[index[model, 0], start:stop], digits[model]
-        step, peak = prior[model, 4], np.float32(1e-20)
+        lane = model - low
+        design = index[model, _DESIGN]
+        norm = norms[design, start:stop]
+        effect = effects[index[model, _EFFECTS_ROW], start:stop]
+        rounded = digits[model]
+        step = prior[model, _STEP_LENGTH]
+        peak = np.float32(1e-20)  # a change of 0 needs a scale too
         for j in range(n_variants):
             change[j] = step * work[3, j, lane] / norm[j] if norm[j] > 0 else np.float32(0)
         for j in range(n_variants):
             peak = max(peak, abs(change[j]))
-        unit, inverse = peak / np.float32(127), np.float32(127) / peak
+        unit = peak / np.float32(127)
+        inverse = np.float32(127) / peak
         for j in range(n_variants):
-            level = np.rint(change[j] * inverse)
-            rounded[j], change[j] = level, level * unit
+            digit = np.rint(change[j] * inverse)
+            rounded[j] = digit
+            change[j] = digit * unit
             effect[j] += change[j]
-        digit_scale[model], offset[model] = -unit / UNIT, _inner(change, mean)
+        digit_scale[model] = -unit / UNIT
+        offset[model] = _inner(change, mean)
         for c in range(drift.shape[1]):
             drift[model, c] -= _inner(change, loadings[design, c, start:stop])
 

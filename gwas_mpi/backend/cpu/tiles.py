@@ -1,6 +1,7 @@
 """Register tiles of the packed products and of bit distances, as Numba intrinsics.
 
-All arguments are addresses, byte strides or counts. A product's first argument is its `tile_width`.
+All arguments are addresses, byte strides or counts. A caller gives them as one tuple, so a generator's `arguments` are
+unpacked in that order. A product's first argument is its `tile_width`.
 """
 
 from collections.abc import Callable
@@ -28,13 +29,17 @@ from gwas_mpi.backend.cpu.isa import I32, I64, ISA, broadcast, call, shuffle, sp
 from gwas_mpi.jit import kernel
 
 ROWS = ISA.rows
+"""Vectors of genotypes in a tile."""
 COLUMNS = 6
 """The widest tile, in rows of digits."""
-PAIR_ROWS, PAIR_COLUMNS = (4, 32) if WIDTH == 64 else (2, WIDTH // 2)
+PAIR_ROWS = 4 if WIDTH == 64 else 2
+PAIR_COLUMNS = WIDTH // 2
+"""A tile of `close_cells` has four vectors of sums for each row. AVX-512 has twice the registers, so twice the rows."""
 
 
 @kernel
 def tile_width(remaining: int) -> int:
+    """The widest of the compiled tiles that `remaining` rows of digits fill."""
     return COLUMNS if remaining >= COLUMNS else 4 if remaining >= 4 else min(remaining, 2)
 
 
@@ -73,8 +78,9 @@ def _add_totals(b: ir.IRBuilder, vectors: list[ir.Value], out: ir.Value) -> None
     for run in (LANES >> k for k in range(1, LANES.bit_length())):
         step = min(2, len(vectors))
         lanes = [i for i in range(step * vectors[0].type.count) if not i & run]
+        partners = [i + run for i in lanes]
         pairs = [(vectors[i], vectors[i + step - 1]) for i in range(0, len(vectors), step)]
-        vectors = [b.add(shuffle(b, *p, lanes), shuffle(b, *p, [i + run for i in lanes])) for p in pairs]
+        vectors = [b.add(shuffle(b, x, y, lanes), shuffle(b, x, y, partners)) for x, y in pairs]
     store(b, b.add(load(b, kind, out), b.sext(vectors[0], kind)), out)
 
 
@@ -103,12 +109,14 @@ dot_packed = _of_each_width(lambda b, *arguments: _dot_packed(b, ROWS, *argument
 dot_packed_cell = generated(lambda b, *arguments: _dot_packed(b, 1, 1, *arguments))
 
 
-def _multiply_decoded(b: ir.IRBuilder, n_columns: int, *arguments: ir.Value) -> list[list[ir.Value]]:
+def _multiply_decoded(
+    b: ir.IRBuilder, n_columns: int, decoded: ir.Value, digits: ir.Value, digit_stride: ir.Value, n_steps: ir.Value
+) -> list[list[ir.Value]]:
     """ROWS vectors of sums for each column, over 16 * n_steps digits. `decoded` has four vectors for every four."""
-    decoded, digits, digit_stride, n_steps = arguments
     sums = _zeros(b, ROWS, n_columns)
     with cgutils.for_range(b, n_steps) as loop:
-        x, w = at(b, decoded, (loop.index, 16 * WIDTH)), at(b, digits, (loop.index, 16))
+        x = at(b, decoded, (loop.index, 16 * WIDTH))
+        w = at(b, digits, (loop.index, 16))
         _multiply(
             b,
             sums,
@@ -136,12 +144,12 @@ def add_decoded(b: ir.IRBuilder, n_columns: int, *arguments: ir.Value) -> None:
 
     `targets` lists the address of each column's row of floats, to which `place` is added.
     """
-    *product, targets, place, factors, shifts = arguments
+    decoded, digits, digit_stride, n_steps, targets, place, factors, shifts = arguments
     out = [b.add(load(b, I64, at(b, targets, 8 * column)), place) for column in range(n_columns)]
     for address in out:
         for line in range(0, ROWS * WIDTH, 64):
             prefetch(b, at(b, address, line))
-    for column, vectors in enumerate(_multiply_decoded(b, n_columns, *product)):
+    for column, vectors in enumerate(_multiply_decoded(b, n_columns, decoded, digits, digit_stride, n_steps)):
         factor, shift = (broadcast(b, load(b, F32, at(b, row, 4 * column)), LANES) for row in (factors, shifts))
         for row, total in enumerate(vectors):
             change = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, b.sitofp(total, FLOATS), factor, shift)
@@ -175,7 +183,8 @@ def close_cells(b: ir.IRBuilder, *arguments: ir.Value) -> None:
     `own` is [PAIR_ROWS, n_words], and `others` is [n_words, PAIR_COLUMNS].
     """
     own, others, n_words, limit, out = arguments
-    lanes, n_vectors = WIDTH // 8, PAIR_COLUMNS // (WIDTH // 8)
+    lanes = WIDTH // 8
+    n_vectors = PAIR_COLUMNS // (WIDTH // 8)
     kind = ir.VectorType(I64, lanes)
     sums = [cgutils.alloca_once_value(b, splat(I64, lanes, 0)) for _ in range(PAIR_ROWS * n_vectors)]
     with cgutils.for_range(b, n_words) as loop:
@@ -183,7 +192,8 @@ def close_cells(b: ir.IRBuilder, *arguments: ir.Value) -> None:
         for row in range(PAIR_ROWS):
             word = broadcast(b, load(b, I64, at(b, own, (n_words, 8 * row), (loop.index, 8))), lanes)
             for column, cell in zip(columns, sums[row * n_vectors :], strict=False):
-                b.store(b.add(b.load(cell), call(b, f"llvm.ctpop.v{lanes}i64", kind, b.xor(word, column))), cell)
+                n_differing = call(b, f"llvm.ctpop.v{lanes}i64", kind, b.xor(word, column))
+                b.store(b.add(b.load(cell), n_differing), cell)
     for row in range(PAIR_ROWS):
         marks = I64(0)
         for v, cell in enumerate(sums[row * n_vectors : (row + 1) * n_vectors]):

@@ -14,6 +14,7 @@ from gwas_mpi.jit import kernel, parallel_kernel
 SPAN = 4096
 """Samples whose floats stay in the first-level cache, and are summed in single precision."""
 _WORDS = SPAN // N_LANES
+"""A span's 32-bit words of codes."""
 _Table = numba.types.UniTuple(numba.float32, 4)
 
 
@@ -22,7 +23,8 @@ def _decode(_: Any, word: Any, table: Any) -> Any:
     """table[code], for the sixteen codes of a word."""
 
     def lower(context: Any, b: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        words, entries = broadcast(b, values[0], N_LANES), [b.extract_value(values[1], code) for code in range(4)]
+        words = broadcast(b, values[0], N_LANES)
+        entries = [b.extract_value(values[1], code) for code in range(4)]
         if ISA.width == 64:  # one instruction looks up the two low bits of each lane
             table = ir.VectorType(ir.FloatType(), 4)(ir.Undefined)
             for code, entry in enumerate(entries):
@@ -73,20 +75,27 @@ def _next_active(effects: np.ndarray, j: int, stop: int) -> int:
 
 @kernel
 def _predict_span(sets: tuple, model: int, terms: tuple, responses: tuple, binary: bool, span: int) -> tuple:
-    (words, row, values, edges), (effects, covariates, coefficients) = sets, terms
+    words, row, values, edges = sets
+    effects, covariates, coefficients = terms
     outcomes, weights, predictors, residuals, curvatures = responses
     first = span * _WORDS
-    n_words, start = min(_WORDS, words.shape[1] - first), model * words.shape[1] + first
+    n_words = min(_WORDS, words.shape[1] - first)
+    start = model * words.shape[1] + first
     for i in range(n_words):
         store(predictors, start + i, fill(0))
     # Three active variants share each load and store. At the end, one may stand in for others with no effect.
-    j, stop = _next_active(effects, np.int64(edges[model]), edges[model + 1]), edges[model + 1]
+    j = _next_active(effects, np.int64(edges[model]), edges[model + 1])
+    stop = edges[model + 1]
     while j < stop:
         k = _next_active(effects, j + 1, stop)
         m = _next_active(effects, k + 1, stop)
-        after, zero = _next_active(effects, m + 1, stop), np.float32(0)
-        effect_j, effect_k, effect_m = effects[j], effects[k] if k < stop else zero, effects[m] if m < stop else zero
-        k, m = k if k < stop else j, m if m < stop else j
+        after = _next_active(effects, m + 1, stop)
+        zero = np.float32(0)
+        effect_j = effects[j]
+        effect_k = effects[k] if k < stop else zero
+        effect_m = effects[m] if m < stop else zero
+        k = k if k < stop else j
+        m = m if m < stop else j
         codes_j, codes_k, codes_m = words[row[j], first:], words[row[k], first:], words[row[m], first:]
         table_j, table_k, table_m = _table(values, j), _table(values, k), _table(values, m)
         for i in range(n_words):
@@ -95,12 +104,15 @@ def _predict_span(sets: tuple, model: int, terms: tuple, responses: tuple, binar
             store(predictors, start + i, fma(_decode(codes_m[i], table_m), effect_m, total))
         j = after
     for c in range(len(covariates)):
-        at, coefficient = c * words.shape[1] + first, coefficients[model, c]
+        at = c * words.shape[1] + first
+        coefficient = coefficients[model, c]
         for i in range(n_words):
             store(predictors, start + i, fma(load(covariates, at + i), coefficient, load(predictors, start + i)))
     loss = total_curvature = fill(0)
     for i in range(start, start + n_words):
-        predictor, outcome, weight = load(predictors, i), load(outcomes, i), load(weights, i)
+        predictor = load(predictors, i)
+        outcome = load(outcomes, i)
+        weight = load(weights, i)
         if binary:
             odds = exp(0 - absolute(predictor))
             likelier = 1 / (odds + 1)
@@ -111,7 +123,8 @@ def _predict_span(sets: tuple, model: int, terms: tuple, responses: tuple, binar
             series = fma(fma(fma(fma(fma(fma(t, 1 / 13, 1 / 11), t, 1 / 9), t, 1 / 7), t, 1 / 5), t, 1 / 3), t, 1)
             loss = fma(weight, maximum(predictor, 0) - outcome * predictor + 2 * s * series, loss)
         else:
-            residual, curvature = outcome - predictor, weight
+            residual = outcome - predictor
+            curvature = weight
             loss = fma(weight * 0.5, residual * residual, loss)
         store(residuals, i, weight * residual)
         store(curvatures, i, curvature)
@@ -139,7 +152,8 @@ def predict(
 ) -> None:
     """`totals` is [len(models), n_spans, 2]."""
     for task in numba.prange(len(models) * totals.shape[1]):
-        m, span = np.int64(task) // totals.shape[1], np.int64(task) % totals.shape[1]
+        m = np.int64(task) // totals.shape[1]
+        span = np.int64(task) % totals.shape[1]
         totals[m, span, 0], totals[m, span, 1] = _predict_span(
             (words, row, values, edges),
             np.int64(models[m]),
@@ -152,32 +166,37 @@ def predict(
 
 @kernel
 def _gradient_part(sets: tuple, model: int, floats: tuple, part: int, n_parts: int, outs: tuple) -> None:
-    (words, row, values, edges), (covariates, residuals, curvatures), (out, covariates_out) = sets, floats, outs
+    words, row, values, edges = sets
+    covariates, residuals, curvatures = floats
+    out, covariates_out = outs
     count = edges[model + 1] - edges[model]
     low, high = edges[model] + part * count // n_parts, edges[model] + (part + 1) * count // n_parts
     for first in range(0, words.shape[1], _WORDS):
-        n_words, start = min(_WORDS, words.shape[1] - first), model * words.shape[1] + first
+        n_words = min(_WORDS, words.shape[1] - first)
+        start = model * words.shape[1] + first
         # Two variants share each load, and keep four sums in flight.
         for j in range(low, high, 2):
             k = min(j + 1, high - 1)
             codes_j, codes_k = words[row[j], first:], words[row[k], first:]
             table_j, table_k = _table(values, j), _table(values, k)
-            slope_j = slope_k = bend_j = bend_k = fill(0)
+            gradient_j = gradient_k = curvature_j = curvature_k = fill(0)
             for i in range(n_words):
                 x, y = _decode(codes_j[i], table_j), _decode(codes_k[i], table_k)
-                residual, curvature = load(residuals, start + i), load(curvatures, start + i)
-                slope_j, slope_k = fma(x, residual, slope_j), fma(y, residual, slope_k)
-                bend_j, bend_k = fma(x * x, curvature, bend_j), fma(y * y, curvature, bend_k)
-            out[j, 0] += _total(slope_j)
-            out[j, 1] += _total(bend_j)
+                residual = load(residuals, start + i)
+                curvature = load(curvatures, start + i)
+                gradient_j, gradient_k = fma(x, residual, gradient_j), fma(y, residual, gradient_k)
+                curvature_j, curvature_k = fma(x * x, curvature, curvature_j), fma(y * y, curvature, curvature_k)
+            out[j, 0] += _total(gradient_j)
+            out[j, 1] += _total(curvature_j)
             if k > j:
-                out[k, 0] += _total(slope_k)
-                out[k, 1] += _total(bend_k)
+                out[k, 0] += _total(gradient_k)
+                out[k, 1] += _total(curvature_k)
         for c in range(part, len(covariates), n_parts):
-            at, slope = c * words.shape[1] + first, fill(0)
+            at = c * words.shape[1] + first
+            gradient = fill(0)
             for i in range(n_words):
-                slope = fma(load(covariates, at + i), load(residuals, start + i), slope)
-            covariates_out[model, c] += _total(slope)
+                gradient = fma(load(covariates, at + i), load(residuals, start + i), gradient)
+            covariates_out[model, c] += _total(gradient)
 
 
 @parallel_kernel
@@ -195,7 +214,8 @@ def gradients(
     covariates_out: np.ndarray,
 ) -> None:
     for task in numba.prange(len(models) * n_parts):
-        model, part = np.int64(models[np.int64(task) // n_parts]), np.int64(task) % n_parts
+        model = np.int64(models[np.int64(task) // n_parts])
+        part = np.int64(task) % n_parts
         _gradient_part(
             (words, row, values, edges),
             model,
