@@ -50,7 +50,8 @@ class Card(Device):
         """A node's ranks take the GPUs that they see in turn."""
         import cupy
 
-        self.xp, runtime = cupy, cupy.cuda.runtime
+        self.xp = cupy
+        runtime = cupy.cuda.runtime
         self._number = local_rank % runtime.getDeviceCount()
         properties = runtime.getDeviceProperties(self._number)
         self.description = f"GPU {self._number}, {properties['name'].decode()}"
@@ -80,7 +81,8 @@ class Card(Device):
     def free_memory(self) -> int:
         pool = self.xp.get_default_memory_pool()
         pool.free_all_blocks()
-        free, limit = self.xp.cuda.runtime.memGetInfo()[0], pool.get_limit()
+        free = self.xp.cuda.runtime.memGetInfo()[0]
+        limit = pool.get_limit()
         return max(0, min(free, limit - pool.total_bytes())) if limit else free
 
     @contextmanager
@@ -123,20 +125,24 @@ class Card(Device):
         return out
 
     def uploads(self, runs: Iterable[tuple[np.ndarray, T]]) -> Iterator[tuple[Array, T]]:
-        working, in_flight = self.xp.cuda.get_current_stream(), deque[tuple[Any, np.ndarray]]()
+        working = self.xp.cuda.get_current_stream()
+        in_flight = deque[tuple[Any, np.ndarray]]()
 
         def start(staged: np.ndarray, tag: T) -> tuple[Array, T, Any]:
             out = self.empty(staged.shape, staged.dtype)
             copying.wait_event(working.record())  # kernels may still be using what this memory last held
             out.set(staged, copying)
-            in_flight.append((done := copying.record(), staged))
+            done = copying.record()
+            in_flight.append((done, staged))
             if len(in_flight) > _COPIES_IN_FLIGHT:
-                in_flight[0][0].synchronize()
+                oldest, _ = in_flight[0]
+                oldest.synchronize()
                 in_flight.popleft()
             return out, tag, done
 
         with self._borrowed_stream() as copying:
-            started: Iterator[Any] = chain((start(*run) for run in runs), [None])
+            # Taking them in pairs starts each copy before the array before it is used.
+            started: Iterator[Any] = chain((start(staged, tag) for staged, tag in runs), [None])
             for (out, tag, done), _next in pairwise(started):
                 working.wait_event(done)
                 yield out, tag
