@@ -10,13 +10,16 @@ from gwas_mpi.structure.components import distinct_components, effects_freed_of_
 from gwas_mpi.structure.ld import block_correlations
 
 _ROUNDS = 2
+"""Of freeing the loadings of LD. Each starts from the last one's components, and costs two passes over the markers."""
 
 
 def ancestry_components(markers: GenotypeOperator, basis: np.ndarray, seed: int, progress: Progress) -> np.ndarray:
     """The `distinct_components` beyond the orthonormal covariates `basis`, with their loadings freed of LD."""
-    backend, xp = markers.backend, markers.backend.xp
-    basis, ones = backend.to_device(basis), xp.ones((1, markers.n_samples))
-    components = distinct_components(markers, basis, seed)[0]
+    backend = markers.backend
+    xp = backend.xp
+    basis = backend.to_device(basis)
+    ones = xp.ones((1, markers.n_samples))
+    components, _ = distinct_components(markers, basis, seed)
     if len(components):
         designs = make_designs(markers, xp.concatenate([basis, components]), ones)
         correlations = block_correlations(markers, designs, progress)
