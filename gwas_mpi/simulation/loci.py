@@ -35,7 +35,9 @@ def draw_genetic(
     counts = np.column_stack([(calls == k).sum(axis=1) for k in range(3)])
     effects = draw_effects(counts, inheritance, rng)
     centred = effects - (effects * counts).sum(axis=1, keepdims=True) / counts.sum(axis=1, keepdims=True)
-    genetic = sum((np.append(row, 0)[own] for row, own in zip(centred, calls, strict=True)), np.zeros(calls.shape[1]))
+    genetic = np.zeros(calls.shape[1])
+    for values, variant in zip(centred, calls, strict=True):
+        genetic += np.append(values, 0)[variant]  # a missing call, -1, takes the 0
     if not genetic.any():
         raise GwasError("no sample is homozygous for a causal allele, so none has an effect; raise --samples")
     scale = np.sqrt(h2) / genetic.std()
@@ -57,6 +59,7 @@ def ascertain(status: np.ndarray, n_each: int, rng: np.random.Generator) -> np.n
     """Ascending samples: `n_each` cases and as many controls."""
     groups = [np.flatnonzero(status == value) for value in (1, 0)]
     if min(map(len, groups)) < n_each:
-        found = f"{len(groups[0]):,} cases and {len(groups[1]):,} controls"
+        cases, controls = groups
+        found = f"{len(cases):,} cases and {len(controls):,} controls"
         raise GwasError(f"--cases asks for {n_each:,} of each, but the cohort has {found}; raise --samples")
     return np.sort(np.concatenate([rng.choice(group, n_each, replace=False) for group in groups]))

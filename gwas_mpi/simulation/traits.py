@@ -9,13 +9,15 @@ from gwas_mpi.simulation.cohort import Pedigree
 from gwas_mpi.streams import stream
 
 _COVARIATE_VARIANCE = 0.1
+"""That the covariates add to a liability of variance 1, so that a test has something to adjust for."""
 _SMALL_EFFECTS_SHARE = 0.05
 """Of the genetic variance, in the two-Gaussian mixture."""
 
 
 def draw_effects(design: TraitDesign, trait: int, eligible: np.ndarray, seed: int) -> np.ndarray:
     """Effects, up to a factor and before the MAF exponent; zero outside `eligible` [n_variants]."""
-    rng, candidates = stream(seed, "effects", trait), np.flatnonzero(eligible)
+    rng = stream(seed, "effects", trait)
+    candidates = np.flatnonzero(eligible)
     n_large = round(design.polygenicity[trait % len(design.polygenicity)] * len(eligible))
     large = rng.choice(len(candidates), np.clip(n_large, 1, len(candidates)), replace=False)
     draws = rng.laplace(size=len(candidates)) if design.effects == "laplace" else rng.standard_normal(len(candidates))
@@ -40,17 +42,23 @@ def draw_trait(
     design: TraitDesign, trait: int, genetic: np.ndarray, pedigree: Pedigree, covariates: np.ndarray, seed: int
 ) -> np.ndarray:
     """A trait around its `genetic` values, which have variance h2. Apart from covariates, its variance is 1."""
-    rng, n_samples = stream(seed, "environment", trait), len(genetic)
-    ancestry = _standardise(rng.standard_normal(pedigree.population.max() + 1)[pedigree.population])
+    rng = stream(seed, "environment", trait)
+    n_samples = len(genetic)
+    population_means = rng.standard_normal(pedigree.population.max() + 1)
+    ancestry = _standardise(population_means[pedigree.population])
     ancestry_variance = design.ancestry_variance if ancestry.any() else 0.0
-    shared = design.shared_environment * np.array([0, 1, 0.5])[pedigree.degree]
+    share_by_degree = np.array([0, 1, 0.5])  # no relative, a full sibling, a half sibling
+    shared = design.shared_environment * share_by_degree[pedigree.degree]
     liability = genetic + np.sqrt(ancestry_variance) * ancestry
     liability += np.sqrt(shared) * rng.standard_normal(n_samples)[pedigree.family]
-    liability += np.sqrt(np.maximum(1 - design.h2 - ancestry_variance - shared, 0)) * rng.standard_normal(n_samples)
+    noise_variance = np.maximum(1 - design.h2 - ancestry_variance - shared, 0)
+    liability += np.sqrt(noise_variance) * rng.standard_normal(n_samples)
     from_covariates = _standardise(rng.standard_normal(len(covariates)) @ covariates)
     liability += np.sqrt(_COVARIATE_VARIANCE) * from_covariates
-    if prevalence := design.prevalence[trait % len(design.prevalence)]:
-        return (liability > NormalDist(0, liability.std()).inv_cdf(1 - prevalence)).astype(np.int64)
+    prevalence = design.prevalence[trait % len(design.prevalence)]
+    if prevalence:
+        threshold = NormalDist(0, liability.std()).inv_cdf(1 - prevalence)
+        return (liability > threshold).astype(np.int64)
     return liability
 
 
