@@ -14,6 +14,7 @@ from gwas_mpi.io.tables.text import column_runs, first_unparsed, read_columns
 from gwas_mpi.io.tables.variants import Located, Variants
 
 MAGIC = b"\x6c\x1b\x01"
+"""The last byte says that the file is variant-major."""
 
 
 class BedFile(PackedFile):
@@ -29,12 +30,14 @@ class BedFile(PackedFile):
         self.rows = RowFile(path, len(MAGIC), -(-len(self.samples) // 4))
 
     def listing(self) -> Iterator[Located]:
-        (path, bim, fam), n_variants = self.paths, 0
+        path, bim, fam = self.paths
+        n_variants = 0
         for chromosome, rsid, _, position, alt, ref in column_runs(bim, range(6)):
             variants = Variants(chromosome, positions(position, bim, n_variants), rsid, alt, ref)
             yield Located.of(variants, np.arange(n_variants, n_variants + len(variants)))
             n_variants += len(variants)
-        expected, size = len(MAGIC) + self.rows.row_bytes * n_variants, path.stat().st_size
+        expected = len(MAGIC) + self.rows.row_bytes * n_variants
+        size = path.stat().st_size
         if size != expected:
             raise GwasError(
                 f"{path}: {size:,} bytes, but {n_variants:,} variants ({bim.name}) of {len(self.samples):,} "

@@ -16,9 +16,15 @@ from gwas_mpi.io.tables.text import first_line, read_columns
 
 log = logging.getLogger(__name__)
 MAX_ALLELE = 2**24
+"""Bytes of a variant's names and alleles. A longer one is taken for damage, so that a bad length is not allocated."""
+_LEAST_RECORD = 20
+"""Bytes; no variant's record is shorter."""
+_ID_BYTES = 1024
+"""A sample's ID may take this many on average, which bounds what a damaged header makes us read."""
 Entry = tuple[int, int, str, int, str, list[str]]
 """A variant's first byte, size, chromosome, position, rsid and alleles."""
-_SHORT, _LONG = struct.Struct("<H").unpack_from, struct.Struct("<I").unpack_from
+_UINT16 = struct.Struct("<H").unpack_from
+_UINT32 = struct.Struct("<I").unpack_from
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Header:
     size: int
     first_record: int
     length: int
+    """Of the header block."""
     n_variants: int
     n_samples: int
     compression: int
@@ -41,40 +48,51 @@ class Header:
             if magic not in (b"bgen", bytes(4)) or not 20 <= length <= offset:
                 raise GwasError(f"{path}: not a BGEN file")
             file.seek(length)
-            flags, size = int.from_bytes(file.read(4), "little"), path.stat().st_size
-        if flags & 3 == 3 or flags >> 2 & 15 not in (1, 2):
+            flags = int.from_bytes(file.read(4), "little")
+            size = path.stat().st_size
+        compression = flags & 3
+        layout = (flags >> 2) & 15
+        has_ids = flags >= 2**31
+        if compression == 3 or layout not in (1, 2):
             raise GwasError(f"{path}: damaged, or not BGEN 1.1 to 1.3 (its flags are {flags:#x})")
         if not 0 < n_samples <= MAX_SAMPLES or not n_variants:
             raise GwasError(f"{path}: {n_variants:,} variants of {n_samples:,} samples; the limit is {MAX_SAMPLES:,}")
-        if offset + 4 + 20 * n_variants > size:
+        first_record = offset + 4
+        if first_record + _LEAST_RECORD * n_variants > size:
             raise GwasError(f"{path}: truncated; {size:,} bytes cannot hold its {n_variants:,} variants")
-        return Header(path, size, offset + 4, length, n_variants, n_samples, flags & 3, flags >> 2 & 15, flags >= 2**31)
+        return Header(path, size, first_record, length, n_variants, n_samples, compression, layout, has_ids)
 
 
 def read_samples(header: Header, sample_file: Path | None) -> Samples:
     """From an Oxford .sample file if there is one, and else those in the BGEN."""
     if sample_file:
         names = [name.upper() for name in first_line(sample_file).split()]
-        wanted = [0, int("ID_2" in names[1:2]), *([names.index("SEX")] if "SEX" in names else [])]
+        has_fids = "ID_2" in names[1:2]
+        wanted = [0, 1 if has_fids else 0]
+        if "SEX" in names:
+            wanted.append(names.index("SEX"))
         fid, iid, *sex = read_columns(sample_file, wanted, skip=1)
         if fid[0].as_py() != "0" or len(iid) - 1 != header.n_samples:
             raise GwasError(
                 f"{sample_file}: {len(iid) + 1:,} lines, but {header.path.name} needs a header, a line of types that "
                 f"starts with 0, and {header.n_samples:,} samples"
             )
-        family = fid[1:].to_pylist() if wanted[1] else None
-        return Samples(str(sample_file), iid[1:].to_pylist(), family, males(sex[0][1:]) if sex else None)
+        family = fid[1:].to_pylist() if has_fids else None
+        male = males(sex[0][1:]) if sex else None
+        return Samples(str(sample_file), iid[1:].to_pylist(), family, male)
     if not header.has_ids:
         raise GwasError(f"{header.path} holds no sample IDs; name its .sample file with --sample")
     with header.path.open("rb") as file:
         file.seek(4 + header.length)
-        block = file.read(min(header.first_record - 4 - header.length, 8 + 1024 * header.n_samples))
+        block = file.read(min(header.first_record - 4 - header.length, 8 + _ID_BYTES * header.n_samples))
     try:
-        ids, at = [], 8
+        ids = []
+        at = 8
         for _ in range(header.n_samples):
-            start, at = at + 2, at + 2 + _SHORT(block, at)[0]
+            start = at + 2
+            at = start + _UINT16(block, at)[0]
             ids.append(block[start:at].decode())
-        if at <= len(block) and _LONG(block, 4)[0] == header.n_samples:
+        if at <= len(block) and _UINT32(block, 4)[0] == header.n_samples:
             return Samples(str(header.path), ids, None)
     except (struct.error, UnicodeDecodeError):
         pass
@@ -82,21 +100,29 @@ def read_samples(header: Header, sample_file: Path | None) -> Samples:
 
 
 def _parse(header: Header, handle: int, start: int) -> Entry:
+    """The variant whose record begins at byte `start`. Reads more and more, until it is past the alleles."""
     size = 256
     while True:
-        data, at, texts = os.pread(handle, size, start), 4 * (header.layout == 1), []
+        data = os.pread(handle, size, start)
+        at = 4 if header.layout == 1 else 0  # layout 1 repeats the number of samples
         try:
+            texts = []
             for _ in range(3):
-                begin, at = at + 2, at + 2 + _SHORT(data, at)[0]
+                begin = at + 2
+                at = begin + _UINT16(data, at)[0]
                 texts.append(data[begin:at])
-            position, n_alleles = _LONG(data, at)[0], 2 if header.layout == 1 else _SHORT(data, at + 4)[0]
-            at, alleles = at + 2 + 2 * header.layout, []
+            _, rsid, chromosome = texts
+            position = _UINT32(data, at)[0]
+            n_alleles = 2 if header.layout == 1 else _UINT16(data, at + 4)[0]
+            at += 4 if header.layout == 1 else 6
+            alleles = []
             for _ in range(n_alleles):
-                begin, at = at + 4, at + 4 + _LONG(data, at)[0]
+                begin = at + 4
+                at = begin + _UINT32(data, at)[0]
                 alleles.append(data[begin:at])
-            length = _LONG(data, at)[0] + 4 if header.layout == 2 or header.compression else 6 * header.n_samples
+            length = _UINT32(data, at)[0] + 4 if header.layout == 2 or header.compression else 6 * header.n_samples
             if start + at + length <= header.size and n_alleles:
-                return start, at + length, texts[2].decode(), position, texts[1].decode(), [a.decode() for a in alleles]
+                return start, at + length, chromosome.decode(), position, rsid.decode(), [a.decode() for a in alleles]
         except struct.error:
             if len(data) == size and at < MAX_ALLELE:
                 size = 2 * max(size, at)
@@ -124,7 +150,8 @@ def entries(header: Header) -> Iterator[Entry]:
             log.warning("%s does not describe all of %s as it now is, and is not used", index, header.path.name)
         start = header.first_record
         for _ in range(header.n_variants):
-            yield (entry := _parse(header, file.fileno(), start))
+            entry = _parse(header, file.fileno(), start)
+            yield entry
             start += entry[1]
         if start != header.size:
             raise GwasError(f"{header.path}: damaged; it goes on after the {header.n_variants:,} variants it declares")

@@ -27,7 +27,11 @@ from gwas_mpi.options.common import Genotypes
 from gwas_mpi.parallel import Ranks
 
 _READ_BYTES = 2**21
+"""Of whole rows that are read before samples are dropped from them, so that they are still in the cache."""
 _BATCH_BYTES = 2**24
+"""Of packed rows in one of `batches`. More take more memory, and fewer calls."""
+_DOSAGE_RUN = 1024
+"""Variants in one call of a reader, which may hold all their stored records at once."""
 _SUFFIXES = (".bed", ".h5", ".pgen", ".bgen")
 """A prefix names the first of these that exists."""
 
@@ -44,7 +48,8 @@ class GenotypeFiles:
         self.files: list[GenotypeFile] = []
         for path in dict.fromkeys(path for name in names for path in _resolve(name)):
             file = _open(path, sample_file, ref_last)
-            first, other = (self.files or [file])[0].samples, file.samples
+            other = file.samples
+            first = self.files[0].samples if self.files else other
             if (other.iid, other.fid) != (first.iid, first.fid):
                 raise GwasError(f"{other.source} and {first.source} must list the same samples in one order")
             if len(other) > MAX_SAMPLES:
@@ -54,7 +59,8 @@ class GenotypeFiles:
         self.paths = list(dict.fromkeys(path for file in self.files for path in file.paths))
         self.samples = self.files[0].samples
         self.has_dosages = any(file.has_dosages for file in self.files)
-        self.settings = ["ref-last"] * (ref_last and any(isinstance(file, BgenFile) for file in self.files))
+        has_bgen = any(isinstance(file, BgenFile) for file in self.files)
+        self.settings = ["ref-last"] if ref_last and has_bgen else []
         """What decides the genotypes besides `paths`."""
 
     @classmethod
@@ -87,7 +93,8 @@ class GenotypeFiles:
     def _runs(self, variants: np.ndarray, most: int) -> Iterator[tuple[GenotypeFile, np.ndarray, slice]]:
         """Runs of at most `most` variants of one file: the file, their places, and where they are in `variants`."""
         places = variants if variants.dtype.names else self.variants.places[variants]
-        edges = {*range(0, len(places), max(most, 1)), *(np.flatnonzero(np.diff(places["file"])) + 1), len(places)}
+        file_starts = np.flatnonzero(np.diff(places["file"])) + 1
+        edges = {*range(0, len(places), max(most, 1)), *file_starts, len(places)}
         for start, stop in pairwise(sorted(edges)):
             yield self.files[places["file"][start]], places[start:stop], slice(start, stop)
 
@@ -117,8 +124,11 @@ class GenotypeFiles:
             return self._tally_dosages(variants, empty, masks)
         planes = empty((2, len(variants), 4 * subset.row_bytes), np.int16)
         planes[..., subset.n_samples :] = 0
-        has_probabilities, any_missing, n_samples = np.empty(len(variants), bool), False, len(self.samples)
-        for file, places, run in self._runs(variants, 1024 if subset.is_everyone else _READ_BYTES // (4 * n_samples)):
+        has_probabilities = np.empty(len(variants), bool)
+        any_missing = False
+        n_samples = len(self.samples)
+        most = _DOSAGE_RUN if subset.is_everyone else _READ_BYTES // (4 * n_samples)
+        for file, places, run in self._runs(variants, most):
             whole = planes[:, run] if subset.is_everyone else np.empty((2, len(places), n_samples), np.int16)
             any_missing |= file.read_dosages(places, whole[0], whole[1])
             has_probabilities[run] = file.has_probabilities
@@ -128,12 +138,12 @@ class GenotypeFiles:
         return Dosages(planes[0], planes[1], has_probabilities, any_missing)
 
     def _tally_dosages(self, variants: np.ndarray, empty: Allocator, masks: np.ndarray) -> Dosages:
-        levels, sums = (
-            empty((len(variants), masks.shape[1]), np.int16),
-            np.empty((len(variants), len(masks)), int),
-        )
-        levels[:, len(self.samples) :], has_probabilities, any_missing = 0, np.empty(len(variants), bool), False
-        for file, places, run in self._runs(variants, 1024):
+        levels = empty((len(variants), masks.shape[1]), np.int16)
+        levels[:, len(self.samples) :] = 0
+        sums = np.empty((len(variants), len(masks)), int)
+        has_probabilities = np.empty(len(variants), bool)
+        any_missing = False
+        for file, places, run in self._runs(variants, _DOSAGE_RUN):
             any_missing |= file.tally_dosages(places, levels[run], masks, sums[run])
             has_probabilities[run] = file.has_probabilities
         return Dosages(levels, sums.T, has_probabilities, any_missing)
@@ -142,11 +152,19 @@ class GenotypeFiles:
 def _open(path: Path, sample_file: Path | None, ref_last: bool) -> GenotypeFile:
     if path.suffix == ".bgen":
         return BgenFile(path, sample_file, ref_last)
-    return PgenFile(path) if path.suffix == ".pgen" else BedFile(path) if path.suffix == ".bed" else StoreFile(path)
+    if path.suffix == ".pgen":
+        return PgenFile(path)
+    if path.suffix == ".bed":
+        return BedFile(path)
+    return StoreFile(path)
 
 
 def _resolve(name: str) -> list[Path]:
-    stem, _, companion = name.rpartition(".") if re.search(r"\.(bim|fam|pvar|psam|sample)$", name) else (name, "", "")
+    """The genotype files that `name` means: a file or its companion, a prefix, a glob, or a folder with a store."""
+    stem = name
+    companion = ""
+    if re.search(r"\.(bim|fam|pvar|psam|sample)$", name):
+        stem, _, companion = name.rpartition(".")
     suffixes = {"pvar": [".pgen"], "psam": [".pgen"], "sample": [".bgen"]}.get(companion, _SUFFIXES)
     candidates = [name] if Path(name).suffix in _SUFFIXES else []
     candidates += [stem + suffix for suffix in suffixes]
@@ -157,7 +175,8 @@ def _resolve(name: str) -> list[Path]:
         matches = [Path(match) for match in sorted(glob.glob(pattern), key=natural_order)]  # noqa: PTH207
         if found := [path for path in matches if path.suffix in _SUFFIXES]:
             # The same genotypes in two formats are read once, as for a prefix.
-            chosen = {path.with_suffix(""): path for path in sorted(found, key=lambda p: -_SUFFIXES.index(p.suffix))}
+            preferred_last = sorted(found, key=lambda path: -_SUFFIXES.index(path.suffix))
+            chosen = {path.with_suffix(""): path for path in preferred_last}
             return [path for path in found if chosen[path.with_suffix("")] == path]
     if (Path(name) / STORE_NAME).is_file():
         return [Path(name) / STORE_NAME]

@@ -12,6 +12,9 @@ from gwas_mpi import __version__
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.tables.samples import Samples
 
+_TEXT_BYTES = 2**20
+"""Read at a time by `text_runs`, which bounds its memory."""
+
 
 @dataclass(frozen=True)
 class Format:
@@ -52,8 +55,9 @@ def get_text(group: h5py.Group, name: str) -> list[str]:
 def text_runs(group: h5py.Group, name: str, size: int) -> Iterator[list[str]]:
     """`get_text`, `size` values at a time."""
     values: list[bytes] = [b""]
-    for start in range(0, len(group[name]), 2**20):
-        values[-1:] = (values[-1] + group[name][start : start + 2**20].tobytes()).split(b"\n")
+    for start in range(0, len(group[name]), _TEXT_BYTES):
+        piece = group[name][start : start + _TEXT_BYTES].tobytes()
+        values[-1:] = (values[-1] + piece).split(b"\n")  # the last value may go on in the next piece
         while len(values) > size:
             yield b"\n".join(values[:size]).decode().split("\n")
             del values[:size]

@@ -1,5 +1,6 @@
 """PLINK 2 genotypes: a .pgen, read by pgenlib, with its .pvar and .psam."""
 
+import os
 import struct
 import threading
 from collections.abc import Iterator
@@ -21,18 +22,18 @@ from gwas_mpi.jit import kernel
 
 _BLOCK = 2**16
 """Variants in a block of the header."""
+_DOSAGE_BITS = 0x60
+"""Of a variant's type, either of which says that it has dosages."""
 _opened = threading.local()
 """Each thread keeps one reader, for the file that it read last."""
 
 
 class PgenFile(GenotypeFile):
     def __init__(self, path: Path) -> None:
-        pvar, psam = (
-            next((other for suffix in suffixes if (other := path.with_suffix(suffix)).exists()), None)
-            or path.with_suffix(suffixes[0])
-            for suffixes in ((".pvar", ".pvar.zst", ".bim"), (".psam", ".fam"))
-        )
-        self.paths, self.samples = [path, pvar, psam], _read_psam(psam)
+        pvar = _companion(path, ".pvar", ".pvar.zst", ".bim")
+        psam = _companion(path, ".psam", ".fam")
+        self.paths = [path, pvar, psam]
+        self.samples = _read_psam(psam)
         self._n_variants, n_samples, self.has_dosages = _read_header(path)
         self.has_probabilities = not self.has_dosages
         if n_samples != len(self.samples):
@@ -40,18 +41,21 @@ class PgenFile(GenotypeFile):
         self._multiallelic: np.ndarray | None = None
 
     def listing(self) -> Iterator[Located]:
-        (path, pvar, _), n_variants, multiallelic = self.paths, 0, []
+        path, pvar, _ = self.paths
+        n_variants = 0
+        multiallelic = []
         header, n_lines = commented_header(pvar)
         names = ("CHROM", "POS", "ID", "ALT", "REF")
         if absent := [name for name in names if header and name not in header]:
             raise GwasError(f"{pvar}: the header has no column {few(absent)}")
         columns = [header.index(name) for name in names] if header else (0, 3, 1, 4, 5)
         for chromosome, position, rsid, alt, ref in column_runs(pvar, columns, skip=n_lines):
-            whole = Variants(chromosome, positions(position, pvar, n_variants), rsid, alt, ref)
-            variants, parent, place = one_for_each_alt(whole, pc.split_pattern(alt, ","))
-            yield Located.of(variants, n_variants + parent, 1 + np.bincount(parent)[parent], 1 + place)
+            records = Variants(chromosome, positions(position, pvar, n_variants), rsid, alt, ref)
+            variants, parent, place = one_for_each_alt(records, pc.split_pattern(alt, ","))
+            n_alleles = 1 + np.bincount(parent)[parent]
+            yield Located.of(variants, record=n_variants + parent, size=n_alleles, allele=1 + place)
             multiallelic.append(n_variants + parent[place > 0])
-            n_variants += len(whole)
+            n_variants += len(records)
         if n_variants != self._n_variants:
             raise GwasError(f"{path} has {self._n_variants:,} variants, but {pvar.name} lists {n_variants:,}")
         self._multiallelic = np.concatenate(multiallelic)
@@ -87,8 +91,10 @@ class PgenFile(GenotypeFile):
                 _pack_counts(counts, row)
 
     def read_dosages(self, places: np.ndarray, levels: np.ndarray, hets: np.ndarray) -> bool:
-        n_samples, n_missing = len(self.samples), 0
-        dosages, counts = np.empty(n_samples, np.float32), np.empty(n_samples, np.int8)
+        n_samples = len(self.samples)
+        n_missing = 0
+        dosages = np.empty(n_samples, np.float32)
+        counts = np.empty(n_samples, np.int8)
         with self._reader() as reader:
             for j, (_, record, n_alleles, allele, _) in enumerate(places.tolist()):
                 if n_alleles > 2:  # the format has no multiallelic dosages
@@ -100,6 +106,12 @@ class PgenFile(GenotypeFile):
         return n_missing > 0
 
 
+def _companion(path: Path, *suffixes: str) -> Path:
+    """The first that exists; or else the first, for the error that will name it."""
+    candidates = [path.with_suffix(suffix) for suffix in suffixes]
+    return next((candidate for candidate in candidates if candidate.exists()), candidates[0])
+
+
 def _read_psam(path: Path) -> Samples:
     header, n_lines = commented_header(path)
     if not header:
@@ -107,7 +119,8 @@ def _read_psam(path: Path) -> Samples:
     if "IID" not in header:
         raise GwasError(f"{path}: the header has no column IID")
     names = [name for name in ("FID", "IID", "SEX") if name in header]
-    found = dict(zip(names, read_columns(path, [header.index(name) for name in names], n_lines), strict=True))
+    columns = read_columns(path, [header.index(name) for name in names], skip=n_lines)
+    found = dict(zip(names, columns, strict=True))
     fid = found["FID"].to_pylist() if "FID" in found else None
     return Samples(str(path), found["IID"].to_pylist(), fid, males(found.get("SEX")))
 
@@ -118,15 +131,25 @@ def _read_header(path: Path) -> tuple[int, int, bool]:
         magic, mode, n_variants, n_samples, control = struct.unpack("<2sBIIB", file.read(12).ljust(12, b"\0"))
         if magic != b"\x6c\x1b" or mode < 2:
             raise GwasError(f"{path}: not a PLINK 2 .pgen file; a .bed must keep that name")
-        if mode >> 4 != 1 or control & 12 != 4:
-            return n_variants, n_samples, mode > 2 and mode >> 4 != 1
+        has_variable_width = mode >> 4 == 1
+        if not has_variable_width:
+            return n_variants, n_samples, mode > 2  # mode 2 is hard calls alone
+        has_byte_types = control & 12 == 4  # shorter types have no room for the dosage bits
+        if not has_byte_types:
+            return n_variants, n_samples, False
         # A block holds a byte for each variant's type, then their lengths, allele counts and REF flags.
-        file.seek(8 * -(-n_variants // _BLOCK), 1)
+        length_bytes = 1 + (control & 3)
+        allele_count_bytes = (control >> 4) & 3
+        has_ref_flags = control >> 6 == 3
+        n_blocks = -(-n_variants // _BLOCK)
+        file.seek(8 * n_blocks, os.SEEK_CUR)  # past the blocks' offsets
         for start in range(0, n_variants, _BLOCK):
             count = min(_BLOCK, n_variants - start)
-            if (np.frombuffer(file.read(count), np.uint8) & 0x60).any():
+            types = np.frombuffer(file.read(count), np.uint8)
+            if (types & _DOSAGE_BITS).any():
                 return n_variants, n_samples, True
-            file.seek(count * (1 + (control & 3) + (control >> 4 & 3)) + (control >> 6 == 3) * -(-count // 8), 1)
+            flag_bytes = -(-count // 8) if has_ref_flags else 0
+            file.seek(count * (length_bytes + allele_count_bytes) + flag_bytes, os.SEEK_CUR)
     return n_variants, n_samples, False
 
 
@@ -145,6 +168,7 @@ def _to_levels(dosages: np.ndarray, levels: np.ndarray, hets: np.ndarray) -> int
     n_missing = 0
     for i in range(len(dosages)):
         level = np.int32(min(dosages[i], np.float32(2)) * np.float32(LEVEL) + np.float32(0.5))
-        levels[i], hets[i] = max(level, -1), max(min(level, 2 * LEVEL - level), 0)
+        levels[i] = max(level, -1)
+        hets[i] = max(min(level, 2 * LEVEL - level), 0)
         n_missing |= int(level < 0)
     return n_missing

@@ -15,6 +15,8 @@ from gwas_mpi.errors import GwasError
 
 _MAX_BUFFERS = 1024
 """The least IOV_MAX of the systems that we run on."""
+_MAX_READ = 2**30
+"""Bytes in one call. Linux reads just under 2 GB at most, and a short read is taken for a truncated file."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,11 @@ class RowFile:
 
     def read(self, index: np.ndarray, out: np.ndarray) -> None:
         """Reads rows `index` straight into `out` [n, at least row_bytes], and leaves any further columns alone."""
-        width, flat = out.shape[1], out.reshape(-1).data
-        most = max(1, min(_MAX_BUFFERS, 2**30 // width))
-        edges = sorted({*range(0, len(index), most), *(np.flatnonzero(np.diff(index) != 1) + 1).tolist(), len(index)})
+        width = out.shape[1]
+        flat = out.reshape(-1).data
+        most = max(1, min(_MAX_BUFFERS, _MAX_READ // width))
+        gaps = np.flatnonzero(np.diff(index) != 1) + 1
+        edges = sorted({*range(0, len(index), most), *gaps.tolist(), len(index)})
         with self.path.open("rb", buffering=0) as file:
             for start, stop in pairwise(edges):
                 buffers = [flat[start * width : stop * width]]
@@ -54,7 +58,8 @@ class ScratchRows:
     def read(self, index: np.ndarray, empty: Allocator) -> np.ndarray:
         """The rows `index`, which ascends."""
         if self._map is not None:
-            return self._map[index[0] : index[-1] + 1] if index[-1] - index[0] == len(index) - 1 else self._map[index]
+            is_consecutive = index[-1] - index[0] == len(index) - 1
+            return self._map[index[0] : index[-1] + 1] if is_consecutive else self._map[index]
         out = empty((len(index), self._file.row_bytes), np.uint8)
         self._file.read(index, out)
         return out

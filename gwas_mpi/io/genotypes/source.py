@@ -13,10 +13,13 @@ from gwas_mpi.io.tables.variants import Located
 from gwas_mpi.jit import kernel
 
 MAX_SAMPLES = 100_000_000
+"""Far above any cohort. A header that claims more is refused before anything is allocated for it."""
 LISTED = 2**15
 """Variants listed at a time."""
 _CELLS = 2**19
 """Genotypes converted at a time, so that they stay in the cache."""
+_SUMMED = 2**18
+"""Levels that 32 bits can sum, since each is under 2^13."""
 
 
 class GenotypeFile(ABC):
@@ -83,8 +86,10 @@ def masked_sums(values: np.ndarray, masks: np.ndarray, out: np.ndarray) -> None:
     """`masks` is int16, 0 or 1."""
     for m in range(len(masks)):
         out[m] = 0
-        for start in range(0, len(values), 2**18):  # so that 32 bits hold the sum
-            part, mask, total = values[start : start + 2**18], masks[m, start : start + 2**18], np.int32(0)
+        for start in range(0, len(values), _SUMMED):
+            part = values[start : start + _SUMMED]
+            mask = masks[m, start : start + _SUMMED]
+            total = np.int32(0)
             for i in range(len(part)):
                 total = np.int32(total + part[i] * mask[i])
             out[m] += total
@@ -94,7 +99,9 @@ def masked_sums(values: np.ndarray, masks: np.ndarray, out: np.ndarray) -> None:
 def _nearest_codes(levels: np.ndarray, out: np.ndarray) -> None:
     codes = np.empty(levels.shape[1], np.uint8)
     for j in range(len(levels)):
-        row, words, target = levels[j], codes.view(np.uint32), out[j]
+        row = levels[j]
+        words = codes.view(np.uint32)
+        target = out[j]
         for i in range(len(row)):
             called = HOM_REF if row[i] < LEVEL // 2 else HET if row[i] <= 3 * LEVEL // 2 else HOM_ALT
             codes[i] = MISSING if row[i] < 0 else called
@@ -106,7 +113,10 @@ def _nearest_codes(levels: np.ndarray, out: np.ndarray) -> None:
 def _levels_of_codes(codes: np.ndarray, n_samples: int, levels: np.ndarray, hets: np.ndarray) -> None:
     words = np.empty(codes.shape[1], np.uint32)
     for j in range(len(codes)):
-        row, wide, level, het = codes[j], words.view(np.uint8), levels[j], hets[j]
+        row = codes[j]
+        wide = words.view(np.uint8)
+        level = levels[j]
+        het = hets[j]
         for i in range(len(row)):
             words[i] = (row[i] | row[i] << 6 | row[i] << 12 | row[i] << 18) & 0x03030303
         for i in range(n_samples):

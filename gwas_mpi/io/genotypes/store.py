@@ -17,6 +17,7 @@ from gwas_mpi.io.tables.variants import Located, Variants
 NAME = "genotypes.h5"
 FORMAT = Format("gwas-mpi genotype store", 1)
 _TEXT = ("chromosome", "rsid", "alt", "ref")
+"""The columns of `Variants` that are stored as text."""
 
 
 def write_store(path: Path, samples: Samples, variants: Variants, rows: Iterable[np.ndarray]) -> None:
@@ -26,7 +27,8 @@ def write_store(path: Path, samples: Samples, variants: Variants, rows: Iterable
         for name in _TEXT:
             put_text(file, name, getattr(variants, name).to_pylist())
         file["position"] = variants.position.to_numpy()
-        codes, filled = file.create_dataset("codes", (len(variants), padded(len(samples)) // 4), np.uint8), 0
+        codes = file.create_dataset("codes", (len(variants), padded(len(samples)) // 4), np.uint8)
+        filled = 0
         for run in rows:
             codes[filled : filled + len(run)] = run
             filled += len(run)
@@ -36,8 +38,10 @@ class StoreFile(PackedFile):
     def __init__(self, path: Path) -> None:
         self.paths = [path]
         with FORMAT.read(path) as file:
-            self.samples, n_variants = get_samples(file, path), len(file["position"])
-            shape, offset = file["codes"].shape, file["codes"].id.get_offset()
+            self.samples = get_samples(file, path)
+            n_variants = len(file["position"])
+            shape = file["codes"].shape
+            offset = file["codes"].id.get_offset()
         if offset is None or shape != (n_variants, padded(len(self.samples)) // 4):
             raise GwasError(f"{path}: its genotypes are not laid out as `convert` wrote them; convert again")
         self.rows = RowFile(path, offset, shape[1])

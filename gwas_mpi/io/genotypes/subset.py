@@ -7,6 +7,7 @@ from gwas_mpi.backend.layout import pack, padded
 from gwas_mpi.jit import kernel, parallel_kernel
 
 _N_STEPS = 5
+"""Within a word of 32 samples, one moves by under 2^5 places."""
 
 
 class SampleSubset:
@@ -29,7 +30,8 @@ class SampleSubset:
             places[1 + step, index[moves == 1]] = 3
             index = index - (moves << step)
         self._masks = pack(places).view(np.uint64)
-        self._first_bit = 2 * np.concatenate([[0], np.cumsum(kept.reshape(-1, 32).sum(1))])
+        n_kept = kept.reshape(-1, 32).sum(1)
+        self._first_bit = 2 * np.concatenate([[0], np.cumsum(n_kept)])
 
     def copy(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Writes the kept samples of `rows` [n, ceil(n_file_samples / 4) or padded] to `out` [n, row_bytes]."""
@@ -43,7 +45,8 @@ class SampleSubset:
 @kernel
 def _gather(rows: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
     for j in range(len(rows)):
-        row, target = rows[j], out[j]
+        row = rows[j]
+        target = out[j]
         for i in range(len(index)):
             target[i] = row[index[i]]
 
@@ -52,14 +55,16 @@ def _gather(rows: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
 def _compress(rows: np.ndarray, masks: np.ndarray, first_bit: np.ndarray, out: np.ndarray) -> None:
     for j in numba.prange(len(rows)):
         words = np.empty(masks.shape[1], np.uint64)
-        row, as_bytes, target = rows[j], words.view(np.uint8), out[j]
+        row = rows[j]
+        as_bytes = words.view(np.uint8)
+        target = out[j]
         for i in range(len(row)):
             as_bytes[i] = row[i]
         for i in range(len(words)):
             word = words[i] & masks[0, i]
             for step in range(_N_STEPS):
                 moving = word & masks[1 + step, i]
-                word = word ^ moving | moving >> np.uint64(2 << step)
+                word = (word ^ moving) | (moving >> np.uint64(2 << step))
             words[i] = word
         for i in range(len(target)):
             target[i] = 0
@@ -68,9 +73,11 @@ def _compress(rows: np.ndarray, masks: np.ndarray, first_bit: np.ndarray, out: n
             start, stop = np.uint64(first_bit[i]), np.uint64(first_bit[i + 1])
             if start == stop:
                 continue
-            shift, place = start & np.uint64(63), start >> np.uint64(6)
+            shift = start & np.uint64(63)
+            place = start >> np.uint64(6)
             pending |= words[i] << shift
             target[place] = pending
+            # In two shifts, because one of 64 bits is undefined.
             carried = words[i] >> np.uint64(1) >> (np.uint64(63) - shift)
             pending = carried if stop >> np.uint64(6) > place else pending
         if first_bit[-1] % 64:

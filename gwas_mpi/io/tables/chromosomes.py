@@ -4,7 +4,9 @@ import re
 from collections.abc import Collection, Sequence
 
 PSEUDOAUTOSOMAL = ("PAR1", "PAR2", "XY")
+"""Parts of X that males have two copies of. PLINK 1 calls both XY."""
 _AFTER_NUMBERS = ("PAR1", "X", "PAR2", "Y", "XY", "MT")
+"""The order of the named chromosomes; PAR1 and PAR2 are the two ends of X."""
 _HUMAN_CODES = {"X": 23, "PAR1": 23, "PAR2": 23, "XY": 23, "25": 23, "Y": 24, "MT": 25, "26": 25}
 """GWAS-SSF's. PLINK's own 25 and 26 are XY and MT."""
 
@@ -12,7 +14,9 @@ _HUMAN_CODES = {"X": 23, "PAR1": 23, "PAR2": 23, "XY": 23, "25": 23, "Y": 24, "M
 def plain(name: str) -> str:
     """One name for `1`, `01` and `chr1`."""
     name = name.upper().removeprefix("CHR")
-    return str(int(name)) if name.isdecimal() else "MT" if name == "M" else name
+    if name.isdecimal():
+        return str(int(name))
+    return "MT" if name == "M" else name
 
 
 def has_more_autosomes(names: Collection[str]) -> bool:
@@ -40,7 +44,12 @@ def natural_order(name: str) -> list[str]:
 def genome_order(name: str) -> tuple[int, list[str], str]:
     """A key that sorts numbers first, then the sex chromosomes and mitochondria, and then scaffolds."""
     short = plain(name)
-    place = 0 if short.isdecimal() else 1 + (*_AFTER_NUMBERS, short).index(short)
+    if short.isdecimal():
+        place = 0
+    elif short in _AFTER_NUMBERS:
+        place = 1 + _AFTER_NUMBERS.index(short)
+    else:
+        place = 1 + len(_AFTER_NUMBERS)
     return place, natural_order(short), name
 
 

@@ -20,9 +20,14 @@ _HEADINGS = {
     "end": ("end", "stop", "chromend"),
     "group": ("gene", "group", "set", "name", "gene_id", "gene_name", "symbol"),
 }
+"""The names that a header may give to the column of each role, the preferred one first."""
+_BY_INTERVAL = ("chromosome", "start", "end", "group")
+_BY_VARIANT = ("rsid", "group")
+"""The roles of the columns in the two kinds of file, in their order where there is no header."""
 _FILLED = r"(?i)^([\s,;]*[^#\s,;]|#(chr|chrom|chromosome|id|rsid|snp|gene)[\s,;])"
 """A line that is neither blank nor a comment. A header may begin with #."""
 _NO_GROUP = ("", ".", "NA", "-")
+"""What annotation files write for a variant in no gene."""
 
 
 def read_groups(path: Path, variants: Variants) -> tuple[np.ndarray, list[str]]:
@@ -33,15 +38,18 @@ def read_groups(path: Path, variants: Variants) -> tuple[np.ndarray, list[str]]:
     """
     numbers, columns = _read_columns(path)
     encoded = pc.dictionary_encode(columns["group"])
-    names, listed = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    names = encoded.dictionary.to_pylist()
+    listed = encoded.indices.to_numpy()
     rows = np.flatnonzero(np.array([name not in _NO_GROUP for name in names])[listed])
     if "start" in columns:
         group, n_shared = _by_interval(path, variants, columns, numbers, rows, listed)
     else:
-        ids, listed = columns["rsid"].take(rows), np.append(listed[rows], -1)
+        ids = columns["rsid"].take(rows)
+        group_of_row = np.append(listed[rows], -1)  # the last is for row -1, which an unlisted variant gets
         first = pc.index_in(variants.rsid, ids).fill_null(-1).to_numpy()
         last = len(ids) - 1 - pc.index_in(variants.rsid, ids[::-1]).fill_null(len(ids)).to_numpy()
-        group, n_shared = listed[first], int((listed[first] != listed[last]).sum())
+        group = group_of_row[first]
+        n_shared = int((group != group_of_row[last]).sum())
     if (group < 0).all():
         raise GwasError(
             f"--groups: {path} puts none of the variants ({few(variants.rsid[:6].to_pylist(), 3)}) in a group"
@@ -53,7 +61,8 @@ def read_groups(path: Path, variants: Variants) -> tuple[np.ndarray, list[str]]:
 
 def _read_columns(path: Path) -> tuple[np.ndarray, dict[str, pa.Array]]:
     """The line number of each row, and the columns by their role."""
-    lines = pc.utf8_trim(pc.replace_substring(pa.array(read_lines(path), pa.large_string()), '"', ""), " ")
+    lines = pa.array(read_lines(path), pa.large_string())
+    lines = pc.utf8_trim(pc.replace_substring(lines, '"', ""), " ")
     numbers = np.flatnonzero(pc.match_substring_regex(lines, _FILLED).to_numpy(zero_copy_only=False))
     if not len(numbers):
         raise GwasError(f"--groups: {path} is empty")
@@ -62,11 +71,14 @@ def _read_columns(path: Path) -> tuple[np.ndarray, dict[str, pa.Array]]:
     cells = pc.split_pattern(lines, delimiter) if delimiter else pc.ascii_split_whitespace(lines)
     first = [cell.strip("# ").lower() for cell in cells[0].as_py()]
     named = {role: [first.index(name) for name in names if name in first] for role, names in _HEADINGS.items()}
-    layouts = (("chromosome", "start", "end", "group"), ("rsid", "group"))
-    if roles := next((roles for roles in layouts if all(named[role] for role in roles)), None):
-        places, numbers, cells = [named[role][0] for role in roles], numbers[1:], cells[1:]
+    roles = next((roles for roles in (_BY_INTERVAL, _BY_VARIANT) if all(named[role] for role in roles)), None)
+    if roles:
+        places = [named[role][0] for role in roles]
+        numbers = numbers[1:]
+        cells = cells[1:]
     else:
-        roles = layouts[0] if len(first) >= 4 and first[1].isdecimal() and first[2].isdecimal() else layouts[1]
+        is_interval = len(first) >= 4 and first[1].isdecimal() and first[2].isdecimal()
+        roles = _BY_INTERVAL if is_interval else _BY_VARIANT
         places = list(range(len(roles)))
     widths = pc.list_value_length(cells).to_numpy()
     if not len(widths) or widths.min() <= max(places):
@@ -84,21 +96,28 @@ def _by_interval(
     rows: np.ndarray,
     listed: np.ndarray,
 ) -> tuple[np.ndarray, int]:
-    (names, chromosome), position = variants.chromosomes, variants.position.to_numpy()
+    """Each variant's group, and how many variants are in several. `listed` is each row's group."""
+    names, chromosome = variants.chromosomes
+    position = variants.position.to_numpy()
     order = np.lexsort((position, chromosome))
-    edges, position = np.searchsorted(chromosome[order], np.arange(len(names) + 1)), position[order]
-    group, shared, place = (
-        np.full(len(order), -1),
-        np.zeros(len(order), bool),
-        {name: c for c, name in enumerate(names)},
-    )
+    edges = np.searchsorted(chromosome[order], np.arange(len(names) + 1))
+    position = position[order]
+    group = np.full(len(order), -1)
+    shared = np.zeros(len(order), bool)
+    place = {name: c for c, name in enumerate(names)}
+    is_bed = ".bed" in path.suffixes[-2:]
     cells = zip(*(columns[role].take(rows).to_pylist() for role in ("chromosome", "start", "end")), strict=True)
     for row, (name, start, end) in zip(rows, cells, strict=True):
         if not (start.isdecimal() and end.isdecimal() and int(start) <= int(end) < 2**62):
             raise GwasError(f"--groups: {path}, line {numbers[row]}: {start!r} to {end!r} is not an interval")
-        if (c := place.get(chromosomes.find(name, place) or "")) is not None:
-            ends = (int(start) + (".bed" in path.suffixes[-2:]), int(end) + 1)
-            inside = order[slice(*edges[c] + np.searchsorted(position[edges[c] : edges[c + 1]], ends))]
-            shared[inside] |= (group[inside] >= 0) & (group[inside] != listed[row])
-            group[inside[group[inside] < 0]] = listed[row]
+        known = chromosomes.find(name, place)
+        c = place.get(known or "")
+        if c is None:
+            continue
+        first_base = int(start) + 1 if is_bed else int(start)
+        on_chromosome = position[edges[c] : edges[c + 1]]
+        low, high = edges[c] + np.searchsorted(on_chromosome, (first_base, int(end) + 1))
+        inside = order[low:high]
+        shared[inside] |= (group[inside] >= 0) & (group[inside] != listed[row])
+        group[inside[group[inside] < 0]] = listed[row]
     return group, int(shared.sum())

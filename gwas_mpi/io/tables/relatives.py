@@ -9,6 +9,9 @@ from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.tables.samples import Samples
 from gwas_mpi.io.tables.table import Table
 
+_MAX_RELATIONSHIP = 1.2
+"""Identical twins have 1, which is twice their kinship. The rest is room for noise and inbreeding."""
+
 
 def read_kinship(path: Path, samples: Samples) -> Kinship:
     """KING's .kin0, PLINK 2's or UK Biobank's table. Pairs beyond third degree, or outside `samples`, are ignored."""
@@ -19,15 +22,15 @@ def read_kinship(path: Path, samples: Samples) -> Kinship:
     ends: list[tuple[str, str]] = []
     for side in "12":
         iid = table.labels(columns.get(f"iid{side}") or columns[f"id{side}"])
-        ends += zip(
-            iid, table.labels(columns[f"fid{side}"]) if f"fid{side}" in columns else [""] * len(iid), strict=True
-        )
+        fid = table.labels(columns[f"fid{side}"]) if f"fid{side}" in columns else [""] * len(iid)
+        ends += zip(iid, fid, strict=True)
     place = {key: i for i, key in enumerate(dict.fromkeys(ends))}
     iids, fids = map(list, zip(*place, strict=True))
     found = Samples(str(path), iids, fids if all(fids) else None).find_in(samples)
-    pairs = np.sort(found[[place[key] for key in ends]].reshape(2, -1).T, axis=1)
+    sample_of_end = found[[place[key] for key in ends]]
+    pairs = np.sort(sample_of_end.reshape(2, -1).T, axis=1)
     values = 2 * table.numbers(columns["kinship"])
-    if (values > 1.2).any():
+    if (values > _MAX_RELATIONSHIP).any():
         raise GwasError(f"--kinship: {path} has a kinship of {np.nanmax(values) / 2:g}, but identical twins have 0.5")
     kept = (pairs[:, 0] >= 0) & (pairs[:, 0] != pairs[:, 1]) & (values >= THIRD_DEGREE)
     pairs, first = np.unique(pairs[kept], axis=0, return_index=True)

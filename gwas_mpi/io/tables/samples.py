@@ -15,7 +15,8 @@ def males(sex: pa.Array | None) -> np.ndarray | None:
     """From a column of PLINK's codes; None if it names no male."""
     if sex is None:
         return None
-    male = pc.is_in(pc.ascii_upper(sex), pa.array(["1", "M", "MALE"], sex.type)).to_numpy(zero_copy_only=False)
+    male_codes = pa.array(["1", "M", "MALE"], sex.type)
+    male = pc.is_in(pc.ascii_upper(sex), male_codes).to_numpy(zero_copy_only=False)
     return male if male.any() else None
 
 
@@ -56,11 +57,12 @@ class Samples:
                 f"no sample IDs in common: {self.source} has {few(self.iid, 3)}; {other.source} has {few(other.iid, 3)}"
             )
         for samples, keys, distinct in ((self, ours, set(ours)), (other, theirs, position)):
-            counts = Counter(keys if len(distinct) < len(keys) else ())
-            if repeated := [key for key, count in counts.items() if count > 1 and key in shared]:
+            if len(distinct) == len(keys):
+                continue
+            if repeated := [key for key, count in Counter(keys).items() if count > 1 and key in shared]:
                 shown = [" ".join(key) if isinstance(key, tuple) else key for key in repeated]
-                remedy = (
-                    "keep one row for each" if self.fid and other.fid else "keep one row for each, or give FIDs too"
-                )
+                remedy = "keep one row for each"
+                if not (self.fid and other.fid):
+                    remedy += ", or give FIDs too"
                 raise GwasError(f"{samples.source}: sample IDs occur more than once ({few(shown, 3)}); {remedy}")
         return np.array([position.get(key, -1) for key in ours], np.int64)

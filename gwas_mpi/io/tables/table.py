@@ -16,9 +16,16 @@ from gwas_mpi.io.tables.samples import Samples
 from gwas_mpi.io.tables.text import first_unparsed, read_lines
 
 _IID_NAMES = ("iid", "eid", "id")
+"""In order of preference. UK Biobank's is `eid`."""
 _MISSING = ("", ".", "na", "nan", "n/a", "#n/a", "#na")
+"""In lower case, as R, pandas, PLINK and spreadsheets write it."""
 _WORD = re.compile(r'"[^"]*"|\S+')
+"""A cell between spaces, which may hold spaces if it is quoted."""
 _NUMBER = r"^[-+−]?[\d.,' \x{a0}\x{202f}]*\d[.,]?([eE][-+]?\d+)?%?$"  # noqa: RUF001
+"""What a person means as a number, in any locale, so that a column of them is refused rather than taken for words."""
+_HEADER_LINES = 100
+_HEADER_LENGTH = 1_000_000
+"""The header is sought in so many lines, and so many characters of each, so that the search stays short."""
 
 
 class Table:
@@ -91,7 +98,8 @@ class SampleTable(Table):
     def __init__(self, path: Path, missing: Sequence[str] = ()) -> None:
         super().__init__(path, _IID_NAMES, missing)
         by_key = {name.lower(): name for name in self.names}
-        iid, fid = next(by_key[key] for key in _IID_NAMES if key in by_key), by_key.get("fid")
+        iid = next(by_key[key] for key in _IID_NAMES if key in by_key)
+        fid = by_key.get("fid")
         self.samples = Samples(str(path), self.labels(iid), self.labels(fid) if fid else None)
         self.names = [name for name in self.names if name not in (iid, fid)]
         if not self.names:
@@ -107,9 +115,9 @@ def _split(line: str, delimiter: str | None) -> list[str]:
 def _find_header(path: Path, lines: list[str], keys: Sequence[str]) -> tuple[int, str | None, list[str]]:
     """The header's line, its delimiter (None for runs of spaces and tabs) and its names."""
     found = []
-    for number, line in enumerate(lines[:100]):
+    for number, line in enumerate(lines[:_HEADER_LINES]):
         for delimiter in ("\t", ",", ";", None):
-            names = [name.strip().strip('"').strip() for name in _split(line[:1_000_000], delimiter)]
+            names = [name.strip().strip('"').strip() for name in _split(line[:_HEADER_LENGTH], delimiter)]
             if names and line.lstrip('" ').startswith("#"):
                 names = [names[0].lstrip("# "), *names[1:]] if names[0].strip("# ") else names[1:]
             if {name.lower() for name in names} & set(keys) and (len(names) > 1 or delimiter is None):
@@ -122,14 +130,17 @@ def _find_header(path: Path, lines: list[str], keys: Sequence[str]) -> tuple[int
         # A title, or a row from Idaho, may hold "ID" too. A header is as wide as the next line, and tends to begin so.
         number, delimiter, names = candidate
         following = next((line for line in lines[number + 1 : number + 50] if line.strip()), "")
-        return len(_split(following, delimiter)) != len(names), not {name.lower() for name in names[:2]} & set(keys)
+        differs_in_width = len(_split(following, delimiter)) != len(names)
+        begins_with_key = any(name.lower() in keys for name in names[:2])
+        return differs_in_width, not begins_with_key
 
     return min(found, key=doubt)
 
 
 def _rows(path: Path, lines: list[str], header: int, delimiter: str | None, width: int) -> tuple[list[int], list[str]]:
     """The lines of data with their numbers, tab-separated if `delimiter` is None."""
-    numbers, rows = [], []
+    numbers = []
+    rows = []
     for number, line in enumerate(lines[header + 1 :], header + 2):
         if not line.strip(' \t,;"'):
             continue

@@ -15,7 +15,9 @@ import pyarrow.compute as pc
 from gwas_mpi.errors import GwasError
 
 _CODECS = {".gz": "gzip", ".bgz": "gzip", ".zst": "zstd"}
+"""By extension. bgzip writes valid gzip."""
 _RUN_BYTES = 2**20
+"""Of text in one of `column_runs`, which bounds its memory."""
 
 
 @contextmanager
@@ -46,7 +48,8 @@ def commented_header(path: Path) -> tuple[list[str], int]:
     """The words of the last opening line that starts with a single `#`, and how many opening lines are comments."""
     with _opened(path) as text:
         lines = list(takewhile(lambda line: line.startswith("#") or line.isspace(), text))
-    return next((line[1:].split() for line in reversed(lines) if re.match("#[^#]", line)), []), len(lines)
+    header = next((line[1:].split() for line in reversed(lines) if re.match("#[^#]", line)), [])
+    return header, len(lines)
 
 
 def column_runs(path: Path, columns: Sequence[int], skip: int = 0, n_needed: int = 0) -> Iterator[list[pa.Array]]:
@@ -54,19 +57,26 @@ def column_runs(path: Path, columns: Sequence[int], skip: int = 0, n_needed: int
 
     Every line must reach them all, or else have `n_needed`; a column that some line lacks is then null.
     """
-    n_needed, n_filled = n_needed or max(columns) + 1, 0
+    n_needed = n_needed or max(columns) + 1
+    n_filled = 0
     with _opened(path) as text:
-        done = sum(1 for _ in islice(text, skip))
+        n_read = sum(1 for _ in islice(text, skip))
         while run := text.readlines(_RUN_BYTES):
             lines = pc.ascii_trim_whitespace(pa.array(run, pa.large_string()))
-            filled, fields = pc.not_equal(lines, ""), pc.ascii_split_whitespace(lines, max_splits=max(columns) + 1)
-            counts, is_filled = pc.list_value_length(fields).to_numpy(), filled.to_numpy(zero_copy_only=False)
-            if len(short := np.flatnonzero((counts < n_needed) & is_filled)):
-                line, count = done + short[0] + 1, counts[short[0]]
-                raise GwasError(f"{path}, line {line}: {count} columns, but {n_needed} are needed")
-            fields, done, n_filled = fields.filter(filled), done + len(run), n_filled + is_filled.sum()
+            filled = pc.not_equal(lines, "")
+            fields = pc.ascii_split_whitespace(lines, max_splits=max(columns) + 1)
+            counts = pc.list_value_length(fields).to_numpy()
+            is_filled = filled.to_numpy(zero_copy_only=False)
+            short = np.flatnonzero((counts < n_needed) & is_filled)
+            if len(short):
+                line = n_read + short[0] + 1
+                raise GwasError(f"{path}, line {line}: {counts[short[0]]} columns, but {n_needed} are needed")
+            fields = fields.filter(filled)
+            n_read += len(run)
+            n_filled += is_filled.sum()
             if len(fields):
-                least, absent = counts[is_filled].min(), pa.nulls(len(fields), pa.large_string())
+                least = counts[is_filled].min()
+                absent = pa.nulls(len(fields), pa.large_string())
                 yield [pc.list_element(fields, column) if column < least else absent for column in columns]
     if not n_filled:
         raise GwasError(f"{path}: the file is empty")

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from gwas_mpi.io.tables.chromosomes import canonical
 
 PLACE = np.dtype([(name, np.int64) for name in ("file", "record", "size", "allele", "position")])
+"""The columns of `Located` that a reader needs. With the position, it can check that it found the right record."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Variants:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def take(self, index: np.ndarray | slice) -> Self:
-        return type(self)(*(c[index] if isinstance(index, slice) else c.take(index) for c in self.columns.values()))
+        if isinstance(index, slice):
+            return type(self)(*(column[index] for column in self.columns.values()))
+        return type(self)(*(column.take(index) for column in self.columns.values()))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -47,9 +50,11 @@ class Variants:
     @cached_property
     def chromosomes(self) -> tuple[list[str], np.ndarray]:
         """The same for their canonical names."""
-        names = canonical(self.spellings[0])
+        spellings, spelling_of_variant = self.spellings
+        names = canonical(spellings)
         place = {name: i for i, name in enumerate(dict.fromkeys(names))}
-        return list(place), np.array([place[name] for name in names], np.int32)[self.spellings[1]]
+        place_of_spelling = np.array([place[name] for name in names], np.int32)
+        return list(place), place_of_spelling[spelling_of_variant]
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ class Located(Variants):
 def one_for_each_alt(variants: Variants, alts: pa.Array) -> tuple[Variants, np.ndarray, np.ndarray]:
     """`variants` repeated for each of their lists `alts`; with each entry's variant, and its place in that list."""
     parent = pc.list_parent_indices(alts).to_numpy()
-    whole = variants.take(parent)
-    split = Variants(whole.chromosome, whole.position, whole.rsid, alts.flatten(), whole.ref)
-    return split, parent, np.arange(len(parent)) - np.searchsorted(parent, parent)
+    repeated = variants.take(parent)
+    split = Variants(repeated.chromosome, repeated.position, repeated.rsid, alts.flatten(), repeated.ref)
+    place = np.arange(len(parent)) - np.searchsorted(parent, parent)
+    return split, parent, place
