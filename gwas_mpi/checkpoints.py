@@ -18,6 +18,7 @@ class _Signal:
 
 
 SIGNAL = _Signal()
+"""One for the process, as its signal handler is."""
 
 
 def on_sigterm(*_: object) -> None:
@@ -63,8 +64,11 @@ class Checkpoints:
         """Deletes their snapshots, once what they led to is saved. Any thread may call it."""
 
     def kept(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
-        if (arrays := self.load(name)) is None:
-            self.save(name, arrays := compute())
+        """What is saved as `name`; computed and saved first if there is none."""
+        arrays = self.load(name)
+        if arrays is None:
+            arrays = compute()
+            self.save(name, arrays)
         return arrays
 
     @contextmanager

@@ -41,8 +41,9 @@ def _announce() -> None:
 class _Cache(caching.FunctionCache):
     def _name_of(self, signature: Any, codegen: Any) -> str:
         sources = (_source_hash(Path(self._py_func.__code__.co_filename)), _backend_hash())
-        about = (str(signature), codegen.magic_tuple(), numba.__version__, sys.version, sources)
-        return f"{self._impl.filename_base}.{hashlib.sha256(repr(about).encode()).hexdigest()[:20]}.nbc"
+        dependencies = (str(signature), codegen.magic_tuple(), numba.__version__, sys.version, sources)
+        digest = hashlib.sha256(repr(dependencies).encode()).hexdigest()
+        return f"{self._impl.filename_base}.{digest[:20]}.nbc"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

@@ -9,6 +9,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 _LINE_INTERVAL = 30.0
+"""Seconds between log lines within a stage: enough to show that a job lives, without flooding its log."""
 
 
 class Progress:
@@ -18,12 +19,14 @@ class Progress:
         self.seconds: dict[str, float] = {}
         self._bars = bars
         self._display: Any = None
-        self._name, self._last_line = "", 0.0
+        self._name = ""
+        self._last_line = 0.0
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        self._name, self._last_line = name, start
+        self._name = name
+        self._last_line = start
         if self._bars:
             from rich import console, progress
 

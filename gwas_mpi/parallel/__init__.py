@@ -16,7 +16,13 @@ from gwas_mpi.errors import GwasError
 
 T = TypeVar("T")
 _ARRAY_TAG = 1
+"""Keeps the messages of `ring_shift_array` apart from those of `ring_shift`, whose tag is 0."""
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+"""In which Open MPI, MPICH and srun tell a process how many were launched."""
+_PIECE = 2**26
+"""Entries in one message, so that its count and its bytes fit MPI's 32-bit integers."""
+_PATIENCE = 2
+"""Seconds that the first rank waits for the others to fail too. The last rank waits nearly twice as long."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,11 @@ class Task:
 
 def weighted_share(sizes: np.ndarray, index: int, count: int) -> range:
     """The `index`th, from 0, of `count` contiguous shares of items, about equal in their total size."""
+    # An item goes to the share that holds its middle. Both sides are times 2 * count, to stay whole numbers.
     middles = (2 * np.cumsum(sizes) - sizes) * count
-    return range(*np.searchsorted(middles, 2 * sizes.sum() * np.array([index, index + 1])).tolist())
+    bounds = 2 * sizes.sum() * np.array([index, index + 1])
+    start, stop = np.searchsorted(middles, bounds).tolist()
+    return range(start, stop)
 
 
 class Ranks:
@@ -50,7 +59,8 @@ class Ranks:
     def n_cores(self) -> int:
         """The cores in this process's affinity mask, divided among the node's ranks that may also run on them."""
         mine = set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-        return max(1, len(mine) // sum(bool(mine & theirs) for theirs in self.allgather_on_node(mine)))
+        n_sharing = sum(1 for theirs in self.allgather_on_node(mine) if mine & theirs)
+        return max(1, len(mine) // n_sharing)
 
     def allreduce(self, array: np.ndarray) -> np.ndarray:
         """The sum over ranks, the same on each. May overwrite `array`."""
@@ -99,7 +109,11 @@ class _MpiRanks(Ranks):
         self._world = pkl5.Intracomm(MPI.COMM_WORLD.Dup())
         self._failures = MPI.COMM_WORLD.Dup()
         self._node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
-        self.rank, self.size, self.local_rank = self._world.rank, self._world.size, self._node.rank
+        self.rank = self._world.rank
+        self.size = self._world.size
+        self.local_rank = self._node.rank
+        self._next = (self.rank + 1) % self.size
+        self._previous = (self.rank - 1) % self.size
         self.takes_device_arrays = all(self.allgather(_is_cuda_aware(MPI.__file__)))
 
     def allreduce(self, array: np.ndarray) -> np.ndarray:
@@ -118,14 +132,12 @@ class _MpiRanks(Ranks):
         return self._world.bcast(value)
 
     def ring_shift(self, value: T) -> T:
-        received: Any = self._world.sendrecv(
-            value, (self.rank + 1) % self.size, source=(self.rank - 1) % self.size, recvtag=0
-        )
+        received: Any = self._world.sendrecv(value, self._next, source=self._previous, recvtag=0)
         return received
 
     def ring_shift_array(self, sent: Any, received: Any) -> None:
-        requests = [self._world.Irecv(piece, (self.rank - 1) % self.size, _ARRAY_TAG) for piece in _pieces(received)]
-        requests += [self._world.Isend(piece, (self.rank + 1) % self.size, _ARRAY_TAG) for piece in _pieces(sent)]
+        requests = [self._world.Irecv(piece, self._previous, _ARRAY_TAG) for piece in _pieces(received)]
+        requests += [self._world.Isend(piece, self._next, _ARRAY_TAG) for piece in _pieces(sent)]
         for request in requests:
             request.Wait()
 
@@ -133,7 +145,7 @@ class _MpiRanks(Ranks):
         # Bad input stops every rank at the same point, and they can then leave in good order. Otherwise the others
         # are waiting in a collective; lower ranks time out sooner, so that one of several failures is announced.
         everyone = self._failures.Ibarrier()
-        deadline = time.monotonic() + 2 + 2 * self.rank / self.size
+        deadline = time.monotonic() + _PATIENCE * (1 + self.rank / self.size)
         while not everyone.Test():
             if time.monotonic() > deadline:
                 announce()
@@ -146,9 +158,9 @@ class _MpiRanks(Ranks):
 
 
 def _pieces(array: Any) -> list[Any]:
-    """Flat views, each short enough for MPI's 32-bit counts."""
+    """Flat views, one for each message."""
     flat = () if array is None else array.reshape(-1)
-    return [flat[start : start + 2**26] for start in range(0, len(flat), 2**26)]
+    return [flat[start : start + _PIECE] for start in range(0, len(flat), _PIECE)]
 
 
 def _is_cuda_aware(module: str) -> bool:
@@ -171,7 +183,9 @@ def mpi_library() -> str:
         mpi4py.rc.initialize = False  # one process outside a launcher needs no more than the name
     from mpi4py import MPI
 
-    return " ".join(MPI.Get_library_version().splitlines()[0].split(",")[0].split())
+    first_line = MPI.Get_library_version().splitlines()[0]
+    name_and_version = first_line.split(",")[0]
+    return " ".join(name_and_version.split())
 
 
 @functools.cache

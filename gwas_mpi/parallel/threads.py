@@ -33,12 +33,14 @@ def in_threads(jobs: Iterable[Callable[[], T]], n_jobs: int) -> Iterator[T]:
         yield from (job() for job in jobs)
         return
 
-    ready = partial(numba.set_num_threads, n_threads // n_workers)
-    pool, running = ThreadPoolExecutor(n_workers, initializer=ready), deque[Future[T]]()
+    take_share_of_threads = partial(numba.set_num_threads, n_threads // n_workers)
+    pool = ThreadPoolExecutor(n_workers, initializer=take_share_of_threads)
+    running = deque[Future[T]]()
+    most_taken = n_workers + n_workers // 2  # a few spare, so that workers go on while the oldest job is awaited
     try:
         for job in jobs:
             running.append(pool.submit(job))
-            if len(running) > n_workers + n_workers // 2:
+            if len(running) > most_taken:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
     finally:
