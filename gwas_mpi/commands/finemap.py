@@ -40,7 +40,7 @@ from gwas_mpi.parallel import weighted_share
 from gwas_mpi.runtime.output import SharedFiles
 from gwas_mpi.runtime.session import Session
 from gwas_mpi.study.dataset import Dataset
-from gwas_mpi.study.view import GroupView, Haploid
+from gwas_mpi.study.view import GroupView
 
 log = logging.getLogger(__name__)
 _BATCH_BYTES = 2**28
@@ -146,14 +146,18 @@ class FinemapStep:
         sizes = np.array([len(locus.variants) for locus in self._loci], int)
         records = session.checkpoints(self._step)
         with session.progress.stage("Fine-mapping"):
-            mine = session.own_work(sizes, lambda number: str(number) in records)
+            mine = session.own_work(sizes, lambda number: self._key(number) in records)
             for number, posterior in zip(mine, self._solve([self._loci[number] for number in mine]), strict=True):
-                records.put_arrays(str(number), posterior.to_arrays())
+                records.put_arrays(self._key(number), posterior.to_arrays())
         if session.task.count > 1:
             return FinemapResult({}, {}, session.failed)
         records.sync()
         share = weighted_share(sizes, session.ranks.rank, session.ranks.size)
-        return self._write((self._loci[number], records.get_arrays(str(number))) for number in share)
+        return self._write((self._loci[number], records.get_arrays(self._key(number))) for number in share)
+
+    def _key(self, number: int) -> str:
+        """A locus on X whose checkpoint has a bare number was fitted without sex, and is fitted again."""
+        return f"{number} X" if self._dataset.is_x(self._loci[number].chromosome) else str(number)
 
     def _solve(self, loci: Sequence[Locus]) -> Iterator[Posterior]:
         """Not collective. A result depends on its own locus alone."""
@@ -181,8 +185,7 @@ class FinemapStep:
             taken = sum(2 * null.covariates.nbytes for null in kept.values())  # each has its `basis` too
             self._nulls = kept if taken < self._null_bytes else {}
             view = self._view_of(self._dataset.group_of(name))
-            stratum = view.stratum(chromosome)._replace(haploid=Haploid.NOBODY)
-            self._nulls[name, chromosome] = view.null_model(self._traits[name], stratum)
+            self._nulls[name, chromosome] = view.null_model(self._traits[name], view.stratum(chromosome))
         return self._nulls[name, chromosome]
 
     def _read(self, variants: np.ndarray) -> Array:

@@ -16,7 +16,7 @@ from gwas_mpi.core.records import Cause, Failure
 from gwas_mpi.errors import GwasError
 from gwas_mpi.montecarlo.permutation import ALPHAS, Permutation, Segment, adjusted_p_values, thresholds
 from gwas_mpi.options.penalised import Ancestry, Batching, Candidates, Permuting, Relatives, TablesOrModel
-from gwas_mpi.study.view import Haploid, Stratum
+from gwas_mpi.study.view import Stratum
 
 log = logging.getLogger(__name__)
 SUFFIXES = TABLE, NULL, THRESHOLDS = (".permute.tsv.gz", ".permute.null.tsv", ".permute.thresholds.tsv")
@@ -58,7 +58,7 @@ def _segments(job: TraitJob, by_score: bool) -> list[Segment]:
     runs = [(range(len(genome.penalty)), Stratum())]
     if by_score:
         names, chromosome = job.variants.chromosomes
-        strata = [job.view.stratum(name)._replace(haploid=Haploid.NOBODY) for name in names]
+        strata = [job.view.stratum(name) for name in names]
         first_alike = np.array([strata.index(stratum) for stratum in strata])[chromosome[job.index]]
         edges = np.flatnonzero(np.diff(first_alike, prepend=-1, append=-1)).tolist()
         runs = [(range(low, high), strata[first_alike[low]]) for low, high in pairwise(edges)]

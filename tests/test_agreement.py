@@ -1,0 +1,37 @@
+"""Commands that are given the same study take the same samples, variants and null models from it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import read_table, write_bed, write_table, z_scores
+
+import gwas_mpi
+
+QUIET = {"device": "cpu", "quiet": True}
+
+
+@pytest.fixture
+def sexed(tmp_path):
+    """A trait that differs by sex, and null variants on X whose dosages do too: males are coded 0 or 2."""
+    rng = np.random.default_rng(1)
+    male = rng.random(2000) < 0.5
+    dosages = np.where(male, 2 * rng.binomial(1, 0.3, (40, 2000)), rng.binomial(2, 0.3, (40, 2000)))
+    dosages[0] = np.where(male, 2 * rng.binomial(1, 0.6, 2000), dosages[0])
+    geno = write_bed(tmp_path / "x", dosages.astype(float), ["X"] * 40)
+    Path(f"{geno}.fam").write_text("".join(f"0 S{i + 1} 0 0 {2 - is_male} -9\n" for i, is_male in enumerate(male)))
+    return {"geno": geno, "pheno": write_table(tmp_path / "y.tsv", {"y": male + rng.normal(size=2000)})} | QUIET
+
+
+def test_finemap_adjusts_x_for_sex_as_test_does(sexed):
+    tested = read_table(gwas_mpi.test(**sexed, no_model=True).tables["y"])
+    mapped = gwas_mpi.finemap(**sexed, region="X:1-99000000")
+    assert mapped.sets["y"].read_text().count("\n") == 1
+    found = read_table(mapped.tables["y"])["neg_log_10_p_value"]
+    np.testing.assert_allclose(found, tested["neg_log_10_p_value"], atol=0.01)
+
+
+def test_permute_adjusts_x_for_sex_as_test_does(sexed):
+    tested = gwas_mpi.test(**sexed, no_model=True)
+    permuted = read_table(gwas_mpi.permute(**sexed, replicates=50, no_ancestry=True, no_relatives=True).tables["y"])
+    np.testing.assert_allclose(permuted["z"], z_scores(tested.tables["y"]), atol=0.01)
