@@ -35,3 +35,19 @@ def test_permute_adjusts_x_for_sex_as_test_does(sexed):
     tested = gwas_mpi.test(**sexed, no_model=True)
     permuted = read_table(gwas_mpi.permute(**sexed, replicates=50, no_ancestry=True, no_relatives=True).tables["y"])
     np.testing.assert_allclose(permuted["z"], z_scores(tested.tables["y"]), atol=0.01)
+
+
+def test_a_model_s_trait_is_checked_again_when_filters_take_its_cases(small, tmp_path):
+    status = np.arange(1203) < 400
+    pheno = write_table(tmp_path / "y.tsv", {"ill": status.astype(int), "height": read_table(small.pheno)["Y1"]})
+    model = gwas_mpi.fit(geno=small.geno, pheno=pheno, **QUIET).model
+    two_cases = {"geno": small.geno, "keep": [f"S{i + 1}" for i in range(398, 1203)]} | QUIET
+    results = [
+        gwas_mpi.test(**two_cases, model=model),
+        gwas_mpi.test(**two_cases, pheno=pheno, no_model=True),
+        gwas_mpi.finemap(**two_cases, model=model, region="1:1-5000000"),
+    ]
+    for result in results:
+        assert list(result.tables) == ["height"]
+        assert result.failed == results[1].failed
+        assert "2 cases" in result.failed["ill"]
