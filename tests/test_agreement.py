@@ -1,5 +1,6 @@
 """Commands that are given the same study take the same samples, variants and null models from it."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -51,3 +52,13 @@ def test_a_model_s_trait_is_checked_again_when_filters_take_its_cases(small, tmp
         assert list(result.tables) == ["height"]
         assert result.failed == results[1].failed
         assert "2 cases" in result.failed["ill"]
+
+
+def test_finemap_finds_a_relative_model_from_another_folder(small, small_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(small_run.model.parent, "step1")
+    gwas_mpi.test(geno=small.geno, model="step1", traits="Y1", out="step2", **QUIET)
+    expected = gwas_mpi.finemap(geno=small.geno, hits="step2", **QUIET).tables["Y1"]
+    monkeypatch.chdir(tmp_path.parent)
+    found = gwas_mpi.finemap(geno=small.geno, hits=tmp_path / "step2", **QUIET).tables["Y1"]
+    assert found.read_bytes() == expected.read_bytes()

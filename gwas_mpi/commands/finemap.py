@@ -1,6 +1,5 @@
 """`finemap`: forms loci, fits each for its traits, and writes inclusion probabilities and credible sets."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,8 +30,8 @@ from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results import credible_sets, model_file, writing
 from gwas_mpi.io.results.associations import read_associations
+from gwas_mpi.io.results.findings import association_record, given_path
 from gwas_mpi.io.results.model_file import ModelReader
-from gwas_mpi.io.results.record import read_record
 from gwas_mpi.options.common import Filters, Genotypes
 from gwas_mpi.options.finemapping import Finemapping, Regions, Sources
 from gwas_mpi.options.gwas import Testing
@@ -235,12 +234,9 @@ def _find_model(regions: Regions, sources: Sources) -> ModelReader | None:
     """The model named, or else the one in the folder of hits, or the one that `test` took to find them."""
     path = sources.model
     if regions.hits and not path and not sources.no_model:
-        candidates = [regions.hits / model_file.NAME]
-        with contextlib.suppress(KeyError, TypeError):
-            record = read_record(regions.hits)
-            tested = record if record["command"] == "test" else record["earlier"]["test"]
-            candidates.append(Path(tested["options"]["model"]))
-        path = next((candidate for candidate in candidates if candidate.exists()), None)
+        record = association_record(regions.hits)
+        candidates = [regions.hits / model_file.NAME, given_path(record, "model") if record else None]
+        path = next((candidate for candidate in candidates if candidate and candidate.exists()), None)
     if not path and not sources.pheno:
         raise GwasError("give the traits: --model, or --pheno with any --covar")
     if not path and not sources.no_model:

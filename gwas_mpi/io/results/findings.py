@@ -56,7 +56,8 @@ def holds_results(folder: Path) -> bool:
 def read_findings(folders: Sequence[Path], running: Record | None = None) -> Findings:
     """`running` is the record so far of a command that is still writing to the first folder."""
     records = [r for i, folder in enumerate(folders) for r in _records(folder, None if i else running)]
-    traits, fitted_here = dict[str, TraitFindings](), set[str]()
+    traits: dict[str, TraitFindings] = {}
+    fitted_here: set[str] = set()
 
     def trait(name: str) -> TraitFindings:
         return traits.setdefault(name, TraitFindings(name))
@@ -77,7 +78,8 @@ def read_findings(folders: Sequence[Path], running: Record | None = None) -> Fin
             for name in (name for name in names if name.endswith(suffix) and not name.startswith(".")):
                 stem = name.removesuffix(suffix)
                 paths = trait(trait_of.get(name, named.get(stem, stem))).tables.setdefault(kind, [])
-                paths += [folder / name] * all(path.parent != folder for path in paths)
+                if not any(path.parent == folder for path in paths):
+                    paths.append(folder / name)
     shown = [t for t in traits.values() if t.tables or t.failed or t.name in fitted_here]
     return Findings(sorted(shown, key=lambda t: [] if t.summary else natural_order(t.name)), records)
 
@@ -91,7 +93,8 @@ def _is_summary(path: Path) -> bool:
 
 
 def _records(folder: Path, running: Record | None) -> list[Record]:
-    whole, found = read_record(folder), dict[str, Record]()
+    whole = read_record(folder)
+    found: dict[str, Record] = {}
     running = json.loads(json.dumps(running or {}, default=str))
     for record in (running or {}, whole, *reversed(whole.get("earlier", {}).values())):
         if record.get("command", "report") != "report":
@@ -102,7 +105,8 @@ def _records(folder: Path, running: Record | None) -> list[Record]:
 
 def working_folder(record: Record) -> Path | None:
     """Where a record's relative paths start: here, or at or above its folder, wherever its inputs have their sizes."""
-    folder, sizes = record["folder"].resolve(), record.get("input_bytes", {})
+    folder = record["folder"].resolve()
+    sizes = record.get("input_bytes", {})
 
     def n_found(base: Path) -> int:
         return sum((base / name).is_file() and (base / name).stat().st_size == size for name, size in sizes.items())
@@ -111,9 +115,20 @@ def working_folder(record: Record) -> Path | None:
     return best if n_found(best) else None
 
 
+def given_path(record: Record, option: str) -> Path | None:
+    """The file or folder that a command was given for an option, wherever the command was run from."""
+    name = record["options"].get(option)
+    return (working_folder(record) or Path()) / name if name else None
+
+
 def model_folder(record: Record) -> Path | None:
     """The output folder of the `fit` that a command took its model from, if that is still there."""
-    if not (model := record["options"].get("model")) or record["command"] == "score":
+    path = given_path(record, "model")
+    if not path or not path.exists() or record["command"] == "score":
         return None
-    path = (working_folder(record) or Path()) / model
-    return path if path.is_dir() else path.parent if path.is_file() else None
+    return path if path.is_dir() else path.parent
+
+
+def association_record(folder: Path) -> Record | None:
+    """That of the latest command to write association tables to the folder."""
+    return Findings([], _records(folder, None)).latest("run", "test")
