@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from bgen_files import certain, write_probabilities
 from support import read_table, write_bed, write_table, z_scores
 
 import gwas_mpi
@@ -62,3 +63,38 @@ def test_finemap_finds_a_relative_model_from_another_folder(small, small_run, tm
     monkeypatch.chdir(tmp_path.parent)
     found = gwas_mpi.finemap(geno=small.geno, hits=tmp_path / "step2", **QUIET).tables["Y1"]
     assert found.read_bytes() == expected.read_bytes()
+
+
+@pytest.mark.parametrize("layout", ["native", "ssf"])
+def test_finemap_takes_the_filters_of_its_hits(tmp_path, monkeypatch, layout):
+    rng = np.random.default_rng(2)
+    calls = rng.binomial(2, np.where(np.arange(12) == 3, 0.005, 0.3)[:, None], (12, 600)).astype(float)
+    probabilities = certain(calls)
+    probabilities[5] = 0.2 * probabilities[5] + 0.8 * np.array([0.5, 0.4, 0.1])
+    monkeypatch.chdir(tmp_path)
+    geno = write_probabilities(tmp_path / "g.bgen", probabilities, ["chr1"] * 12)
+    pheno = write_table(tmp_path / "y.tsv", {"y": calls[0] + rng.normal(size=600)})
+    Path("withdrawn.txt").write_text("".join(f"S{i + 1}\n" for i in range(100)))
+    Path("failed.txt").write_text("v7\n")
+    filters = {"remove": "withdrawn.txt", "exclude": "failed.txt", "min_mac": 20, "min_info": 0.8}
+    inputs = {"geno": geno, "pheno": pheno, "no_model": True} | QUIET
+    gwas_mpi.test(**inputs, **filters, format=layout, out="hits")
+    monkeypatch.chdir(tmp_path.parent)
+
+    table = read_table(gwas_mpi.finemap(**inputs, hits=tmp_path / "hits").tables["y"])
+    assert table["rsid"].tolist() == [f"v{j}" for j in range(12) if j not in (3, 5, 7)]
+    assert set(table["n"]) == {500}
+    table = read_table(gwas_mpi.finemap(**inputs, hits=tmp_path / "hits", remove=["S1"]).tables["y"])
+    assert set(table["n"]) == {599}
+    (tmp_path / "withdrawn.txt").unlink()
+    with pytest.raises(gwas_mpi.GwasError, match=r"tested with --remove .*withdrawn.txt, which is gone"):
+        gwas_mpi.finemap(**inputs, hits=tmp_path / "hits")
+
+
+def test_a_variant_too_rare_for_the_hits_has_no_effect(small, small_run, tmp_path):
+    gwas_mpi.test(geno=small.geno, model=small_run.model, traits="Y1", min_maf=0.2, out=tmp_path, **QUIET)
+    table = read_table(gwas_mpi.finemap(geno=small.geno, hits=tmp_path, flank=5_000_000, **QUIET).tables["Y1"])
+    is_rare = np.abs(table["effect_allele_frequency"] - 0.5) > 0.3
+    assert is_rare.any()
+    assert not table["pip"][is_rare].any()
+    assert table["pip"][~is_rare].max() > 0.5

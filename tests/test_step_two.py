@@ -26,7 +26,7 @@ from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
-from gwas_mpi.io.results.associations import read_associations
+from gwas_mpi.io.results.associations import association_files, read_association_file
 
 CPU = {"device": "cpu", "quiet": True}
 
@@ -264,9 +264,9 @@ def test_tables_are_sorted_so_that_tabix_takes_them(shuffled):
 
 @pytest.mark.parametrize("layout", ["parquet", "regenie", "ssf"])
 def test_every_layout_holds_the_native_results(shuffled, layout):
-    native, paths = read_associations(shuffled("native")["y"].parent), shuffled(layout)
-    for trait, load in read_associations(paths["y"].parent).items():
-        found, expected = load().sort_by("base_pair_location"), native[trait]().sort_by("base_pair_location")
+    native, paths = association_files(shuffled("native")["y"].parent), shuffled(layout)
+    for trait, path in association_files(paths["y"].parent).items():
+        found, expected = (read_association_file(p).sort_by("base_pair_location") for p in (path, native[trait]))
         rows = np.isin(expected["base_pair_location"], found["base_pair_location"])
         assert rows.sum() == (48 if layout == "ssf" else 60)
         assert {allele.upper() for allele in found["effect_allele"].to_pylist()} <= {"A", "I"}

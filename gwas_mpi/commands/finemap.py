@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from gwas_mpi.checkpoints import Arrays
 from gwas_mpi.commands.base import command
 from gwas_mpi.commands.finemap_arrays import finemap_arrays
 from gwas_mpi.commands.frames import TraitTables
+from gwas_mpi.commands.hits import Hits
 from gwas_mpi.commands.loci import Locus, list_loci
 from gwas_mpi.commands.signatures import either_of
 from gwas_mpi.core.families import GAUSSIAN
@@ -28,9 +29,7 @@ from gwas_mpi.finemapping.posterior import Posterior
 from gwas_mpi.finemapping.solver import Problem, Solver
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
-from gwas_mpi.io.results import credible_sets, model_file, writing
-from gwas_mpi.io.results.associations import read_associations
-from gwas_mpi.io.results.findings import association_record, given_path
+from gwas_mpi.io.results import credible_sets, writing
 from gwas_mpi.io.results.model_file import ModelReader
 from gwas_mpi.options.common import Filters, Genotypes
 from gwas_mpi.options.finemapping import Finemapping, Regions, Sources
@@ -68,7 +67,13 @@ def _finemap(
     session: Session, source: Genotypes, regions: Regions, sources: Sources, method: Finemapping, filters: Filters
 ) -> FinemapResult:
     """Fine-maps the loci of `hits`, `region` or `windows`."""
-    return FinemapStep(Dataset(session, GenotypeFiles.of(source), filters), regions, sources, method, filters).run()
+    files = GenotypeFiles.of(source)
+    hits = Hits(regions.hits) if regions.hits else None
+    if hits:
+        filters = hits.inherit_lists(filters)
+        regions = hits.inherit_limits(regions)
+        session.record["options"] |= asdict(filters) | asdict(regions)
+    return FinemapStep(Dataset(session, files, filters), hits, regions, sources, method, filters).run()
 
 
 @either_of(_finemap, finemap_arrays)
@@ -80,29 +85,32 @@ class FinemapStep:
     """Reads and checks the inputs when it is made."""
 
     def __init__(
-        self, dataset: Dataset, regions: Regions, sources: Sources, method: Finemapping, filters: Filters
+        self,
+        dataset: Dataset,
+        hits: Hits | None,
+        regions: Regions,
+        sources: Sources,
+        method: Finemapping,
+        filters: Filters,
     ) -> None:
         self._dataset = dataset
         self._session = session = dataset.session
         self._files = files = dataset.files
         self._n_effects = int(method.max_effects)
-        associations = read_associations(regions.hits) if regions.hits else {}
-        if regions.hits and not associations:
-            raise GwasError(
-                f"--hits: {regions.hits} has no association table; give the output folder of `run` or `test`"
-            )
-        model = _find_model(regions, sources)
+        model = _find_model(hits, sources)
         kept = dataset.choose_variants(Testing(region=regions.region))
-        dataset.choose_traits(sources, model, among_hits=associations if regions.hits else None)
+        dataset.choose_traits(sources, model, among_hits=hits.tables if hits else None)
         self._take_traits()
         names = list(dataset.families)
-        self._loci = list_loci(files.variants, kept, regions, names, associations)
+        self._loci = list_loci(files, kept, regions, names, hits)
         session.count(Count("loci", len(self._loci)))
         self._check_memory()
         self._tables = writing.file_names(names, credible_sets.SUFFIX)
         self._sets = writing.file_names(names, credible_sets.SETS_SUFFIX)
         inputs = [*dataset.paths, *filter(None, (sources.pheno, sources.covar, model.path if model else None))]
-        loci_of_hits = [(locus.trait, locus.region) for locus in self._loci] if regions.hits else []
+        loci_of_hits: list[object] = [(locus.trait, locus.region) for locus in self._loci] if hits else []
+        if hits and hits.min_info:
+            loci_of_hits.append(hits.min_info)
         settings = (regions, sources, method, filters, session.seed, loci_of_hits, *files.settings)
         self._step = session.claim([*self._tables.values(), *self._sets.values()], inputs, *settings)
         verify(session.backend, exercise)
@@ -230,13 +238,10 @@ class FinemapStep:
         return FinemapResult(tables, sets, session.failed)
 
 
-def _find_model(regions: Regions, sources: Sources) -> ModelReader | None:
-    """The model named, or else the one in the folder of hits, or the one that `test` took to find them."""
+def _find_model(hits: Hits | None, sources: Sources) -> ModelReader | None:
     path = sources.model
-    if regions.hits and not path and not sources.no_model:
-        record = association_record(regions.hits)
-        candidates = [regions.hits / model_file.NAME, given_path(record, "model") if record else None]
-        path = next((candidate for candidate in candidates if candidate and candidate.exists()), None)
+    if hits and not path and not sources.no_model:
+        path = hits.model
     if not path and not sources.pheno:
         raise GwasError("give the traits: --model, or --pheno with any --covar")
     if not path and not sources.no_model:

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import date
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -254,8 +253,3 @@ def read_association_file(path: Path) -> pa.Table:
         return next(layout for layout in LAYOUTS.values() if path.name.endswith(layout.suffix)).read(path)
     except (pa.ArrowException, OSError, KeyError) as error:
         raise GwasError(f"{path}: damaged, or not an association table ({error})") from error
-
-
-def read_associations(folder: Path) -> dict[str, Callable[[], pa.Table]]:
-    """For each of the `association_files`, a function that reads it."""
-    return {trait: partial(read_association_file, path) for trait, path in association_files(folder).items()}
