@@ -3,10 +3,14 @@ import struct
 
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from gwas_mpi.core.schema import Kind
 from gwas_mpi.io.results import writing
+from gwas_mpi.io.results.associations import LAYOUTS, LEADING, TableMetadata
+from gwas_mpi.io.results.reading import read_table
 from gwas_mpi.io.tables.variants import Variants
 
 
@@ -50,3 +54,26 @@ def test_file_names_are_safe_and_distinct(names):
     stems = writing.file_names(names, "").values()
     assert len({stem.lower() for stem in stems}) == len(names)
     assert all(stem[0] not in ".-" and not set(stem) & set("/\\<>$ \0") and len(stem.encode()) < 200 for stem in stems)
+
+
+@pytest.mark.parametrize("layout", ["native", "ssf", "parquet"])
+def test_a_writer_follows_any_schema(tmp_path, layout):
+    schema = {"mask": Kind.TEXT, "rho": Kind.REAL, "n": Kind.COUNT, "method": Kind.TEXT, "p_joint": Kind.P_VALUE}
+    own = {
+        "p_joint": [1e-200, 0.5],
+        "method": [b"davies", b"a"],
+        "n": [1_234_567, 0],
+        "rho": [0.73, -2.5],
+        "mask": [b"lof", b"missense"],
+    }
+    columns = {name: np.array([values]) for name, values in (own | dict.fromkeys(LEADING, (0.25, 0.5))).items()}
+    names, alleles = (pa.array([text] * 2, pa.large_string()) for text in ("1", "A"))
+    writer = LAYOUTS[layout]()
+    rows = writer.encoder(Variants(names, pa.array([5, 6]), names, alleles, alleles), schema)
+    path = tmp_path / f"y{writer.suffix}"
+    writer.write(path, TableMetadata("y", schema, 10, None), rows(columns, np.ones((1, 2), bool)))
+    table = read_table(path).to_pydict()
+    assert list(table)[-6:] == ["rsid", *schema]
+    assert (table["mask"], table["method"], table["n"]) == (["lof", "missense"], ["davies", "a"], own["n"])
+    for name in ("rho", "p_joint"):
+        np.testing.assert_allclose(table[name], own[name], rtol=1e-6)

@@ -26,7 +26,8 @@ from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
-from gwas_mpi.io.results.associations import association_files, read_association_file
+from gwas_mpi.io.results import reading
+from gwas_mpi.io.results.associations import association_files
 
 CPU = {"device": "cpu", "quiet": True}
 
@@ -266,7 +267,7 @@ def test_tables_are_sorted_so_that_tabix_takes_them(shuffled):
 def test_every_layout_holds_the_native_results(shuffled, layout):
     native, paths = association_files(shuffled("native")["y"].parent), shuffled(layout)
     for trait, path in association_files(paths["y"].parent).items():
-        found, expected = (read_association_file(p).sort_by("base_pair_location") for p in (path, native[trait]))
+        found, expected = (reading.read_table(p).sort_by("base_pair_location") for p in (path, native[trait]))
         rows = np.isin(expected["base_pair_location"], found["base_pair_location"])
         assert rows.sum() == (48 if layout == "ssf" else 60)
         assert {allele.upper() for allele in found["effect_allele"].to_pylist()} <= {"A", "I"}

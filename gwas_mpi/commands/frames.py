@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from gwas_mpi.errors import GwasError, few
-from gwas_mpi.io.results import associations
+from gwas_mpi.io.results.reading import read_table
 
 
 class TraitTables:
@@ -19,13 +19,7 @@ class TraitTables:
         if trait is not None:
             if trait not in self.tables:
                 raise GwasError(f"there is no table for {trait}, but for {few(list(self.tables), 20) or 'no trait'}")
-            return _read(self.tables[trait]).to_pandas()
-        parts = ((name, _read(path)) for name, path in self.tables.items())
+            return read_table(self.tables[trait]).to_pandas()
+        parts = ((name, read_table(path)) for name, path in self.tables.items())
         named = [table.add_column(0, "trait", pa.repeat(name, len(table))) for name, table in parts]
         return pa.concat_tables(named or [pa.table({})], promote_options="permissive").to_pandas()
-
-
-def _read(path: Path) -> pa.Table:
-    if path.name.endswith(tuple(layout.suffix for layout in associations.LAYOUTS.values())):
-        return associations.read_association_file(path)
-    return associations.read_text(path, "\t")

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from gwas_mpi.commands.hits import Hits
 from gwas_mpi.finemapping.loci import Positions
 from gwas_mpi.io.genotypes.files import GenotypeFiles
-from gwas_mpi.io.results.associations import read_association_file
+from gwas_mpi.io.results.reading import read_table
 from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.io.tables.variants import Variants
 from gwas_mpi.options.finemapping import Regions
@@ -44,7 +44,7 @@ def list_loci(
     placed: list[tuple[tuple[int, ...], Locus]] = []
     for trait in traits:
         if hits:
-            table = read_association_file(hits.tables[trait])
+            table = read_table(hits.tables[trait])
             loci = list(genome.around(*_hits(variants, genome, table, trait, options.hit_p), options.flank))
             if hits.min_info and files.has_dosages:
                 loci = _with_rows(loci, variants, table)

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from gwas_mpi.commands.base import Call, command
 from gwas_mpi.errors import GwasError, StoppedError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
-from gwas_mpi.io.results.associations import read_text
 from gwas_mpi.io.results.findings import holds_results
+from gwas_mpi.io.results.reading import read_table
 from gwas_mpi.options.common import Common
 from gwas_mpi.options.reporting import LdGenotypes, Reporting
 from gwas_mpi.parallel import Ranks
@@ -42,7 +42,7 @@ class ReportResult:
 
     def to_pandas(self) -> Any:
         """The loci of all traits."""
-        return read_text(self.loci, "\t").to_pandas()
+        return read_table(self.loci).to_pandas()
 
 
 @command

@@ -15,8 +15,8 @@ from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results import pgs, writing
-from gwas_mpi.io.results.associations import read_text
 from gwas_mpi.io.results.model_file import ModelReader
+from gwas_mpi.io.results.reading import read_table
 from gwas_mpi.options.common import Genotypes
 from gwas_mpi.options.gwas import Scoring
 from gwas_mpi.parallel.threads import in_threads
@@ -35,7 +35,7 @@ class ScoreResult:
     """In the order of the genotyped samples."""
 
     def to_pandas(self) -> Any:
-        return read_text(self.table, "\t").to_pandas()
+        return read_table(self.table).to_pandas()
 
 
 @command

@@ -9,6 +9,7 @@ class Kind(Enum):
     P_VALUE = auto()
     """It may be far below single precision's range."""
     COUNT = auto()
+    """Its arrays hold integers that are not negative."""
     TEXT = auto()
     """Its arrays hold bytes."""
 

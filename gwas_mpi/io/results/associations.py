@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gwas_mpi import __version__
-from gwas_mpi.core.schema import Schema
+from gwas_mpi.core.schema import Kind, Schema
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.results import writing
 from gwas_mpi.io.results.record import read_record
@@ -20,17 +20,23 @@ from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.io.tables.variants import Variants
 
 ResultColumns = dict[str, np.ndarray]
-"""Results [n_traits, n_variants], under the native table's names and in its order."""
+"""Results [n_traits, n_variants], under the native table's names: those of `LEADING` and of a test's schema."""
 Encoder = Callable[[ResultColumns, np.ndarray], list[bytes]]
 """Gives each trait's bytes, of the rows that a mask keeps."""
-LEADING = ("beta", "standard_error", "effect_allele_frequency", "p_value", "neg_log_10_p_value")
+LEADING: Schema = {
+    "beta": Kind.REAL,
+    "standard_error": Kind.REAL,
+    "effect_allele_frequency": Kind.REAL,
+    "p_value": Kind.P_VALUE,
+    "neg_log_10_p_value": Kind.REAL,
+}
+"""The columns that every test has, between the variant's own and its rsid."""
 LEAST_P = 1e-300
 """Smaller p-values are written as this, since other tools read them as 0. neg_log_10_p_value stays exact."""
-REGENIE_COLUMNS = {"CHROM": "chromosome", "GENPOS": "base_pair_location", "ALLELE1": "effect_allele"}
-REGENIE_COLUMNS |= {"ALLELE0": "other_allele", "BETA": "beta", "SE": "standard_error", "A1FREQ": LEADING[2]}
-REGENIE_COLUMNS |= {"LOG10P": "neg_log_10_p_value", "ID": "rsid", "N": "n", "INFO": "info"}
 _TEXT = pa.large_string()
+_PARQUET_TYPES = {Kind.REAL: pa.float32(), Kind.P_VALUE: pa.float64(), Kind.COUNT: pa.int32(), Kind.TEXT: pa.string()}
 _ROW_GROUP = 2**18
+"""Rows: enough to compress well, and few enough for a reader to skip to a region."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,8 @@ class NativeLayout:
     suffix = ".assoc.tsv.gz"
 
     def __init__(self, coding: str = "additive", genome_build: str = "NR") -> None:
-        self._coding, self._genome_build = coding, genome_build
+        self._coding = coding
+        self._genome_build = genome_build
 
     def label(self, chromosome: str) -> str:
         """What the table calls a chromosome."""
@@ -68,8 +75,12 @@ class NativeLayout:
         return pa.array([self.label(name) for name in names], _TEXT).take(chromosome)
 
     def encoder(self, variants: Variants, schema: Schema) -> Encoder:
-        writer, split = writing.RowWriter(variants), len(LEADING)
-        return lambda columns, kept: writer.tables([*columns.values()][:split], [*columns.values()][split:], kept)
+        writer = writing.RowWriter(variants)
+
+        def encode(columns: ResultColumns, kept: np.ndarray) -> list[bytes]:
+            return writer.tables([columns[name] for name in LEADING], [columns[name] for name in schema], kept)
+
+        return encode
 
     def header(self, about: TableMetadata) -> bytes:
         return writing.header([*LEADING, "rsid", *about.schema])
@@ -79,10 +90,6 @@ class NativeLayout:
             file.write(self.header(about))
             file.writelines(runs)
             file.write(writing.END_OF_FILE)
-
-    @staticmethod
-    def read(path: Path) -> pa.Table:
-        return read_text(path, "\t")
 
 
 class SsfLayout(NativeLayout):
@@ -94,7 +101,8 @@ class SsfLayout(NativeLayout):
         return str(chromosomes.human_code(chromosome))
 
     def check(self, names: Iterable[str]) -> None:
-        if chromosomes.has_more_autosomes(plain := {chromosomes.plain(name) for name in names}):
+        plain = {chromosomes.plain(name) for name in names}
+        if chromosomes.has_more_autosomes(plain):
             shown = few(sorted(plain, key=chromosomes.genome_order), 30)
             raise GwasError(f"--format ssf numbers chromosomes as in humans, but the genotypes have {shown}")
 
@@ -120,10 +128,17 @@ class SsfLayout(NativeLayout):
         sample: dict[str, object] = {"sample_size": about.n, "case_control_study": about.n_cases is not None}
         if about.n_cases is not None:
             sample |= {"case_count": about.n_cases, "control_count": about.n - about.n_cases}
-        entries: dict[str, object] = {"trait_description": [about.trait], "genome_assembly": self._genome_build}
-        entries |= {"coordinate_system": "1-based", "samples": [sample], "data_file_name": path.name}
-        entries |= {"file_type": "GWAS-SSF v1.0", "data_file_md5sum": checksum}
-        entries |= {"analysis_software": f"gwas-mpi {__version__}", "author_notes": f"{self._coding} coding"}
+        entries = {
+            "trait_description": [about.trait],
+            "genome_assembly": self._genome_build,
+            "coordinate_system": "1-based",
+            "samples": [sample],
+            "data_file_name": path.name,
+            "file_type": "GWAS-SSF v1.0",
+            "data_file_md5sum": checksum,
+            "analysis_software": f"gwas-mpi {__version__}",
+            "author_notes": f"{self._coding} coding",
+        }
         # JSON's values are YAML's too.
         lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in entries.items()]
         lines += ["is_harmonised: false", "is_sorted: true", f"date_metadata_last_modified: {date.today()}", ""]
@@ -131,13 +146,16 @@ class SsfLayout(NativeLayout):
 
 
 class RegenieLayout(NativeLayout):
+    """REGENIE's own columns, whatever the test's."""
+
     suffix = ".regenie.gz"
+    _x_names: tuple[str, ...] = ("X", *chromosomes.PSEUDOAUTOSOMAL)
 
     def label(self, chromosome: str) -> str:
         name = chromosomes.plain(chromosome)
-        return name if name.isdecimal() else "23" if name in self._x_names else chromosome
-
-    _x_names: tuple[str, ...] = ("X", *chromosomes.PSEUDOAUTOSOMAL)
+        if name.isdecimal():
+            return name
+        return "23" if name in self._x_names else chromosome
 
     def check(self, names: Iterable[str]) -> None:
         if chromosomes.has_more_autosomes({chromosomes.plain(name) for name in names}):
@@ -149,35 +167,29 @@ class RegenieLayout(NativeLayout):
         writer = writing.RowWriter(variants, leading, test, " ")
 
         def encode(columns: ResultColumns, kept: np.ndarray) -> list[bytes]:
-            beta, error, extra = columns["beta"], columns["standard_error"], np.full(kept.shape, b"NA")
+            beta = columns["beta"]
+            error = columns["standard_error"]
+            extra = np.full(kept.shape, b"NA")
             before = [columns[name] for name in ("effect_allele_frequency", "info", "n") if name in columns]
             return writer.tables(before, [beta, error, (beta / error) ** 2, columns["neg_log_10_p_value"], extra], kept)
 
         return encode
 
     def header(self, about: TableMetadata) -> bytes:
-        info = "INFO " * ("info" in about.schema)
+        info = "INFO " if "info" in about.schema else ""
         return writing.compress(
             f"CHROM GENPOS ID ALLELE0 ALLELE1 A1FREQ {info}N TEST BETA SE CHISQ LOG10P EXTRA\n".encode()
         )
-
-    @staticmethod
-    def read(path: Path) -> pa.Table:
-        table, names = read_text(path, " "), REGENIE_COLUMNS
-        table = pa.table({ours: table[theirs] for theirs, ours in names.items() if theirs in table.column_names})
-        p = pc.max_element_wise(pc.power(10.0, pc.negate(table[LEADING[4]])), LEAST_P, skip_nulls=False)
-        return table.add_column(7, "p_value", p)
 
 
 class ParquetLayout(NativeLayout):
     suffix = ".assoc.parquet"
 
     @staticmethod
-    def _schema(later: Iterable[str]) -> pa.Schema:
-        kinds = {"base_pair_location": pa.int64(), "p_value": pa.float64(), "info": pa.float32(), "test": pa.string()}
-        kinds |= dict.fromkeys(("chromosome", "effect_allele", "other_allele", "rsid"), pa.string())
-        names = [*writing.VARIANT_COLUMNS, *LEADING, "rsid", *later]
-        return pa.schema([(n, kinds.get(n, pa.float32() if n in LEADING else pa.int32())) for n in names])
+    def _schema(own: Schema) -> pa.Schema:
+        described = dict.fromkeys(writing.VARIANT_COLUMNS, pa.string()) | {"base_pair_location": pa.int64()}
+        results = LEADING | {"rsid": Kind.TEXT} | own
+        return pa.schema(described | {name: _PARQUET_TYPES[kind] for name, kind in results.items()})
 
     def encoder(self, variants: Variants, schema: Schema) -> Encoder:
         described = (variants.chromosome, variants.position, variants.alt, variants.ref)
@@ -187,15 +199,18 @@ class ParquetLayout(NativeLayout):
             fields = self._schema(schema)
             arrays = shared | {name: pa.array(column[trait], from_pandas=True) for name, column in columns.items()}
             rows = pa.record_batch([arrays[f.name].cast(f.type, safe=False) for f in fields], fields).filter(kept)
-            return pa.compress(plain := rows.serialize(), "lz4", asbytes=True) + len(plain).to_bytes(8, "little")
+            plain = rows.serialize()
+            return pa.compress(plain, "lz4", asbytes=True) + len(plain).to_bytes(8, "little")
 
-        return lambda columns, kept: [encode(columns, *own) for own in enumerate(kept)]
+        return lambda columns, kept: [encode(columns, trait, own) for trait, own in enumerate(kept)]
 
     def write(self, path: Path, about: TableMetadata, runs: Iterable[bytes]) -> None:
         import pyarrow.parquet
 
-        schema, waiting = self._schema(about.schema), []
-        repeating = ["chromosome", "effect_allele", "other_allele", *set(about.schema) - {"info"}]
+        schema = self._schema(about.schema)
+        repeating = ["chromosome", "effect_allele", "other_allele"]
+        repeating += [name for name, kind in about.schema.items() if kind in (Kind.COUNT, Kind.TEXT)]
+        waiting = []
         with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd", use_dictionary=repeating) as file:
             for run in runs:
                 plain = pa.decompress(run[:-8], int.from_bytes(run[-8:], "little"), "lz4")
@@ -206,50 +221,15 @@ class ParquetLayout(NativeLayout):
             if waiting:
                 file.write_table(pa.Table.from_batches(waiting))
 
-    @staticmethod
-    def read(path: Path) -> pa.Table:
-        import pyarrow.parquet
-
-        return pyarrow.parquet.ParquetFile(path).read()
-
 
 LAYOUTS = {"native": NativeLayout, "parquet": ParquetLayout, "ssf": SsfLayout, "regenie": RegenieLayout}
 
 
-def read_text(path: Path, separator: str) -> pa.Table:
-    from pyarrow import csv
-
-    text = (
-        "chromosome",
-        "effect_allele",
-        "other_allele",
-        "rsid",
-        "test",
-        "FID",
-        "IID",
-        "clump",
-        "CHROM",
-        "ID",
-        "ALLELE0",
-        "ALLELE1",
-    )
-    kinds = dict.fromkeys(text, pa.string()) | dict.fromkeys((*LEADING, "BETA", "SE", "LOG10P"), pa.float64())
-    parse = csv.ParseOptions(delimiter=separator, quote_char=False)
-    return csv.read_csv(path, parse_options=parse, convert_options=csv.ConvertOptions(column_types=kinds))
-
-
 def association_files(folder: Path) -> dict[str, Path]:
     """Each trait's table in the output folder of `run` or `test`; of several layouts, the first of `LAYOUTS`."""
-    trait_of, found = read_record(folder).get("trait_of", {}), dict[str, Path]()
+    trait_of = read_record(folder).get("trait_of", {})
+    found: dict[str, Path] = {}
     for layout in LAYOUTS.values():
         for path in sorted(folder.glob(f"*{layout.suffix}"), key=lambda path: chromosomes.natural_order(path.name)):
             found.setdefault(trait_of.get(path.name, path.name.removesuffix(layout.suffix)), path)
     return found
-
-
-def read_association_file(path: Path) -> pa.Table:
-    """A table in any layout, with the native columns."""
-    try:
-        return next(layout for layout in LAYOUTS.values() if path.name.endswith(layout.suffix)).read(path)
-    except (pa.ArrowException, OSError, KeyError) as error:
-        raise GwasError(f"{path}: damaged, or not an association table ({error})") from error

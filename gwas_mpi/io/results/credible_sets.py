@@ -22,9 +22,11 @@ SETS_HEADER = (
 def variant_rows(variants: Variants, region: str, found: Posterior, core: slice) -> bytes:
     """Compressed rows for `core`, and for all members of sets. A member of several has its most probable one."""
     number, purity = np.full((2, len(variants)), np.nan)
-    if (inside := found.members.any(axis=0)).any():
+    inside = found.members.any(axis=0)
+    if inside.any():
         best = (found.alpha * found.members).argmax(axis=0)[inside]
-        number[inside], purity[inside] = best + 1, found.purity[best]
+        number[inside] = best + 1
+        purity[inside] = found.purity[best]
     text = (pa.scalar(part, pa.large_string()) for part in (region, "\t"))
     writer = writing.RowWriter(variants, rsid=pc.binary_join_element_wise(variants.rsid, *text))
     effects = (getattr(found, name) for name in _EFFECTS)

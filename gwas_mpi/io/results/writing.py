@@ -7,7 +7,7 @@ import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import deflate
 import numpy as np
@@ -19,14 +19,21 @@ from gwas_mpi.jit import kernel
 
 VARIANT_COLUMNS = ("chromosome", "base_pair_location", "effect_allele", "other_allele")
 _BLOCK_BYTES = 0xFF00
+"""Of text in a block, as in htslib: its compressed size must fit in 16 bits."""
 _DIGITS = 6
+"""Significant ones, which is what single precision holds."""
 _NUMBER_BYTES = 22
+"""The most for a number and its separator: an int64 has 19 digits."""
 _POWERS = 10.0 ** np.arange(-308, 309)
+_NAME_BYTES = 120
+"""Of a trait's name in a file's. With a hash and any suffix, that is within the 255 that file systems allow."""
+_FLOAT, _INTEGER, _TEXT, _RSID = range(4)
+"""What a column holds."""
 
 
 def file_names(names: Sequence[str], suffix: str) -> dict[str, str]:
     """A safe file name for each trait, distinct even where the file system ignores case."""
-    safe = {name: re.sub(r"^[.-]|[^\w.+-]", "_", name).encode()[:120].decode(errors="ignore") for name in names}
+    safe = {name: re.sub(r"^[.-]|[^\w.+-]", "_", name).encode()[:_NAME_BYTES].decode(errors="ignore") for name in names}
     taken = Counter(stem.lower() for stem in safe.values())
     return {
         name: (stem if stem == name and taken[stem.lower()] == 1 else f"{stem}-{_short_hash(name)}") + suffix
@@ -75,10 +82,12 @@ class RowWriter:
         self, variants: Variants, leading: Sequence[pa.Array] = (), rsid: pa.Array | None = None, separator: str = "\t"
     ) -> None:
         """Another layout gives its own `leading` columns, and what stands in the place of `rsid`."""
-        text, self._separator = pa.large_string(), ord(separator)
+        text = pa.large_string()
         leading = leading or (variants.chromosome, variants.position, variants.alt, variants.ref)
         joined = pc.binary_join_element_wise(*(part.cast(text) for part in leading), pa.scalar(separator, text))
-        self._prefix, self._rsid = _buffers(joined), _buffers(variants.rsid if rsid is None else rsid)
+        self._prefix = _Strings.of(joined)
+        self._rsid = _Strings.of(variants.rsid if rsid is None else rsid)
+        self._separator = ord(separator)
 
     def rows(
         self, before_rsid: Sequence[np.ndarray], after_rsid: Sequence[np.ndarray] = (), kept: np.ndarray | None = None
@@ -91,37 +100,48 @@ class RowWriter:
         self, before_rsid: Sequence[np.ndarray], after_rsid: Sequence[np.ndarray], kept: np.ndarray | None = None
     ) -> list[bytes]:
         """`rows` for several tables, whose columns are [n_tables, n_variants]; of the variants `kept`, or of all."""
-        numeric = [column for column in (*before_rsid, *after_rsid) if column.dtype.kind != "S"]
-        shape = numeric[0].shape
-        words = next((column for column in after_rsid if column.dtype.kind == "S"), np.zeros(shape, "S1"))
-        last = np.ascontiguousarray(words).view(np.uint8).reshape(*shape, words.itemsize)
-        numbers = np.stack(numeric, axis=2, dtype=np.float64)
-        whole = np.array([column.dtype.kind in "iu" for column in numeric])
-        row_bytes = len(numeric) * _NUMBER_BYTES + words.itemsize + 3
-        out = np.empty(len(self._prefix[0]) + len(self._rsid[0]) + shape[1] * row_bytes, np.uint8)
+        columns = [*before_rsid, *after_rsid]
+        n_tables, n_rows = shape = columns[0].shape
+        kinds = [{"S": _TEXT, "i": _INTEGER, "u": _INTEGER}.get(column.dtype.kind, _FLOAT) for column in columns]
+        numeric = [column for column, kind in zip(columns, kinds, strict=True) if kind != _TEXT]
+        textual = [column for column, kind in zip(columns, kinds, strict=True) if kind == _TEXT]
+        numbers = np.stack(numeric or [np.zeros(shape)], axis=2, dtype=np.float64)
+        words = np.stack(textual or [np.zeros(shape, "S1")], axis=2)
+        letters = words.view(np.uint8).reshape(*words.shape, words.itemsize)
+        layout = np.insert(kinds, len(before_rsid), _RSID)
+        row_bytes = len(numeric) * _NUMBER_BYTES + len(textual) * (words.itemsize + 1) + 2
+        out = np.empty(len(self._prefix.text) + len(self._rsid.text) + n_rows * row_bytes, np.uint8)
         kept = np.ones(shape, bool) if kept is None else np.ascontiguousarray(kept)
 
         def table(t: int) -> bytes:
-            columns = (numbers[t], whole, len(before_rsid), last[t])
-            return compress(
-                out[: _format_rows(kept[t], *self._prefix, *self._rsid, *columns, self._separator, out)].data
-            )
+            end = _format_rows(kept[t], layout, self._prefix, self._rsid, numbers[t], letters[t], self._separator, out)
+            return compress(out[:end].data)
 
-        return [table(t) for t in range(shape[0])]
+        return [table(t) for t in range(n_tables)]
 
 
-def _buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    _, offsets, data = strings.buffers()
-    edges = np.frombuffer(offsets, np.int64)[strings.offset : strings.offset + len(strings) + 1]
-    return np.frombuffer(data, np.uint8)[edges[0] : edges[-1]].copy(), edges - edges[0]
+class _Strings(NamedTuple):
+    """An Arrow array's, as a kernel takes them."""
+
+    text: np.ndarray
+    edges: np.ndarray
+
+    @classmethod
+    def of(cls, strings: pa.Array) -> "_Strings":
+        _, offsets, data = strings.buffers()
+        edges = np.frombuffer(offsets, np.int64)[strings.offset : strings.offset + len(strings) + 1]
+        return cls(np.frombuffer(data, np.uint8)[edges[0] : edges[-1]].copy(), edges - edges[0])
 
 
 @kernel
 def _put_integer(out: np.ndarray, at: int, value: int, width: int) -> int:
     """Writes `value`, with leading zeros up to `width`, and returns the next free place."""
-    length, bound, rest = 1, 10, np.uint64(value)
+    length = 1
+    bound = 10
     while length < width or value >= bound:
-        length, bound = length + 1, bound * 10
+        length += 1
+        bound *= 10
+    rest = np.uint64(value)
     for place in range(at + length - 1, at - 1, -1):
         out[place] = rest % np.uint64(10) + np.uint64(48)
         rest //= np.uint64(10)
@@ -133,10 +153,12 @@ def _put_float(out: np.ndarray, at: int, value: float) -> int:
     if not math.isfinite(value):
         out[at], out[at + 1] = ord("N"), ord("A")
         return at + 2
-    if abs(value) < 1e-302:
+    if abs(value) < 1e-302:  # its mantissa would need a power of ten that a double cannot hold
         return _put_integer(out, at, 0, 1)
     if value < 0:
-        out[at], at, value = ord("-"), at + 1, -value
+        out[at] = ord("-")
+        at += 1
+        value = -value
     exponent = ((np.float64(value).view(np.int64) >> 52) - 1023) * 78913 >> 18  # times log10(2), rounded down
     mantissa = int(value * _POWERS[308 + _DIGITS - 1 - exponent] + 0.5)
     while mantissa >= 10**_DIGITS:
@@ -150,48 +172,56 @@ def _put_float(out: np.ndarray, at: int, value: float) -> int:
     out[end - n_decimals] = ord(".")
     while out[end] == ord("0"):
         end -= 1
-    end += out[end] != ord(".")
+    if out[end] != ord("."):
+        end += 1
     if plain:
         return end
-    out[end], out[end + 1] = ord("e"), ord("-") if exponent < 0 else ord("+")
+    out[end] = ord("e")
+    out[end + 1] = ord("-") if exponent < 0 else ord("+")
     return _put_integer(out, end + 2, abs(exponent), 2)
 
 
 @kernel
-def _put_text(out: np.ndarray, at: int, text: np.ndarray, start: int, stop: int) -> int:
-    for i in range(start, stop):
-        out[at + i - start] = text[i]
-    return at + stop - start
+def _put_string(out: np.ndarray, at: int, strings: _Strings, row: int) -> int:
+    for i in range(strings.edges[row], strings.edges[row + 1]):
+        out[at] = strings.text[i]
+        at += 1
+    return at
 
 
 @kernel
 def _format_rows(
     kept: np.ndarray,
-    prefix: np.ndarray,
-    prefix_edges: np.ndarray,
-    rsid: np.ndarray,
-    rsid_edges: np.ndarray,
+    layout: np.ndarray,
+    prefix: _Strings,
+    rsid: _Strings,
     numbers: np.ndarray,
-    whole: np.ndarray,
-    rsid_place: int,
-    words: np.ndarray,
+    letters: np.ndarray,
     separator: int,
     out: np.ndarray,
 ) -> int:
+    """`layout` says what each column after the prefix holds. `letters` [n_rows, n_words, width] end in zeros."""
     at = 0
     for row in np.flatnonzero(kept):
-        at = _put_text(out, at, prefix, prefix_edges[row], prefix_edges[row + 1])
-        for column in range(len(whole) + 1):
-            if column == rsid_place:
-                out[at] = separator
-                at = _put_text(out, at + 1, rsid, rsid_edges[row], rsid_edges[row + 1])
-            if column < len(whole):
-                out[at], value = separator, numbers[row, column]
-                at = _put_integer(out, at + 1, int(value), 1) if whole[column] else _put_float(out, at + 1, value)
-        if words[row, 0]:
-            out[at], at = separator, at + 1
-            for i in range(words.shape[1]):
-                out[at] = words[row, i]
-                at += words[row, i] != 0
-        out[at], at = ord("\n"), at + 1
+        at = _put_string(out, at, prefix, row)
+        number = word = 0
+        for kind in layout:
+            out[at] = separator
+            at += 1
+            if kind == _FLOAT:
+                at = _put_float(out, at, numbers[row, number])
+                number += 1
+            elif kind == _INTEGER:
+                at = _put_integer(out, at, int(numbers[row, number]), 1)
+                number += 1
+            elif kind == _RSID:
+                at = _put_string(out, at, rsid, row)
+            else:
+                for i in range(letters.shape[2]):
+                    if letters[row, word, i]:
+                        out[at] = letters[row, word, i]
+                        at += 1
+                word += 1
+        out[at] = ord("\n")
+        at += 1
     return at
