@@ -35,7 +35,9 @@ class ModelWriter:
         traits: Sequence[str],
     ) -> None:
         """The model keeps those of the genotyped `samples` that are `analysed`, and orders its traits as `traits`."""
-        self._path, self._analysed, self._place = path, analysed, {name: i for i, name in enumerate(traits)}
+        self._path = path
+        self._analysed = analysed
+        self._place = {name: i for i, name in enumerate(traits)}
         with FORMAT.create(path) as file:
             file.attrs["identity"] = identity
             put_samples(file, samples.take(analysed))
@@ -48,7 +50,8 @@ class ModelWriter:
         """Starts a group of traits, whose arrays run over these of the genotyped `samples`."""
         with h5py.File(self._path, "r+", locking=False) as file:
             group = file["groups"].create_group(str(len(file["groups"])))
-            group["samples"], group["segments"] = np.searchsorted(self._analysed, samples), list(segment_of.values())
+            group["samples"] = np.searchsorted(self._analysed, samples)
+            group["segments"] = list(segment_of.values())
             group["components"] = on_host(structure.components)
             group["loco_components"] = on_host(structure.loco_components)
             group.update({f"kinship_{name}": array for name, array in vars(structure.kinship).items()})
@@ -57,12 +60,12 @@ class ModelWriter:
     def add_trait(self, fit: TraitFit) -> None:
         """Adds a trait to the last group."""
         with h5py.File(self._path, "r+", locking=False) as file:
-            node, h2 = file["traits"].create_group(str(self._place[fit.trait.name])), fit.heritability
+            node = file["traits"].create_group(str(self._place[fit.trait.name]))
+            h2 = fit.heritability
             node.attrs.update(name=fit.trait.name, group=len(file["groups"]) - 1, binary=fit.trait.family is BINOMIAL)
             node.attrs.update(h2=h2.total, h2_standard_error=h2.standard_error, held_out_r2=fit.held_out_r2)
-            node.attrs.update(
-                {f"prior_{key}": value for key, value in (asdict(fit.prior) if fit.prior else {}).items()}
-            )
+            if fit.prior:
+                node.attrs.update({f"prior_{key}": value for key, value in asdict(fit.prior).items()})
             node.update(values=fit.trait.values, variance_ratio=fit.variance_ratio, response=fit.attenuation)
             node.create_dataset("predictions", data=fit.predictions, chunks=(1, len(fit.trait.values)), fletcher32=True)
 
@@ -90,7 +93,8 @@ class ModelReader:
             raise GwasError(f"--model: {self.path} does not exist; give the output folder of `fit`")
         with FORMAT.read(self.path) as file:
             self.identity: str = file.attrs["identity"]
-            self.samples, self._covariates = get_samples(file, self.path), file["covariates"][:]
+            self.samples = get_samples(file, self.path)
+            self._covariates = file["covariates"][:]
             nodes = [file["traits"][key] for key in sorted(file["traits"], key=int)]
             self._nodes = {node.attrs["name"]: (node.name, int(node.attrs["group"])) for node in nodes}
             self.families = {node.attrs["name"]: BINOMIAL if node.attrs["binary"] else GAUSSIAN for node in nodes}

@@ -26,7 +26,8 @@ def read_weights(path: Path) -> tuple[Variants, np.ndarray]:
         raise GwasError(f"{path} holds a whole lasso path; give the chosen model, which ends in .lasso{SUFFIX}")
     names = ("chromosome", "rsid", "effect_allele", "other_allele")
     chromosome, rsid, alt, ref = (pa.array(table.labels(name), pa.large_string()) for name in names)
-    position, weights = np.nan_to_num(table.numbers("base_pair_location")).astype(np.int64), table.numbers("beta")
+    position = np.nan_to_num(table.numbers("base_pair_location")).astype(np.int64)
+    weights = table.numbers("beta")
     if np.isnan(weights).any():
         raise GwasError(f"{path}: {rsid[int(np.isnan(weights).argmax())]} has no beta")
     return Variants(chromosome, pa.array(position), rsid, alt, ref), weights
@@ -43,16 +44,18 @@ class AlleleMatcher:
 
         Alleles on the other strand match too, unless that is the same as swapping them (A/T and C/G).
         """
-        place, swapped = np.full(len(variants), -1), np.zeros(len(variants), bool)
+        place = np.full(len(variants), -1)
+        swapped = np.zeros(len(variants), bool)
         alleles = _alleles(variants)
         bases, others = (pa.array(list(letters), pa.large_string()) for letters in ("ACGT", "TGCA"))
         complements = [others.take(pc.index_in(allele, bases)) for allele in alleles]
         for alt, ref in (alleles, complements):
             for site, keys in zip(_sites(variants), self._keys, strict=True):
-                for swap, pair in enumerate(((alt, ref), (ref, alt))):
+                for pair, is_swapped in (((alt, ref), False), ((ref, alt), True)):
                     found = pc.index_in(_joined(site, *pair), keys, skip_nulls=True).fill_null(-1).to_numpy()
                     new = (place < 0) & (found >= 0)
-                    place[new], swapped[new] = found[new], swap
+                    place[new] = found[new]
+                    swapped[new] = is_swapped
         return place, swapped
 
 

@@ -34,7 +34,8 @@ class TraitSummary:
 
 def summarise(fit: TraitFit) -> TraitSummary:
     """Also logs it."""
-    h2, prior = fit.heritability, fit.prior
+    h2 = fit.heritability
+    prior = fit.prior
     summary = TraitSummary(
         trait=fit.trait.name,
         n=int(fit.trait.observed.sum()),
@@ -51,12 +52,12 @@ def summarise(fit: TraitFit) -> TraitSummary:
     )
     size = f"n = {summary.n:,}" + (f" with {summary.n_cases:,} cases" if summary.n_cases is not None else "")
     learned = f"sparsity {prior.sparsity:g}, MAF exponent {prior.exponent:g}" if prior else "no predictor"
-    log.log(
-        logging.INFO if fit.converged else logging.WARNING,
-        "%s: %s, h2 = %.3f (s.e. %.3f), held-out R2 = %.3f, %s%s",
-        *(summary.trait, size, h2.total, h2.standard_error, fit.held_out_r2, learned),
-        "" if fit.converged else "; the fit did not converge, so the trait is not tested",
-    )
+    line = f"{summary.trait}: {size}, h2 = {h2.total:.3f} (s.e. {h2.standard_error:.3f}), "
+    line += f"held-out R2 = {fit.held_out_r2:.3f}, {learned}"
+    if fit.converged:
+        log.info("%s", line)
+    else:
+        log.warning("%s; the fit did not converge, so the trait is not tested", line)
     return summary
 
 
