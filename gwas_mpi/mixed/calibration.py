@@ -30,6 +30,7 @@ from gwas_mpi.streams import stream
 _NULL_TESTS = 10_000
 """Independent ones to aim for, which would put the factor within about 1%."""
 _MIN_REPLICATES, MAX_REPLICATES = 8, 200
+"""Each is one more model to fit, and the control variate's slope needs several."""
 _LEAST_CAUSAL = 100
 """A sparser draw would make the factor hang on a few variants."""
 
@@ -43,7 +44,7 @@ def null_models(structure: PopulationStructure, trait: Trait, predictions: Array
         further = structure.test_basis(basis, segment, observed)
         size = len(basis) + len(further)
         wider[len(basis) : size] = further
-        # Its covariates are overwritten by the next segment's.
+        # The null model's covariates are overwritten by the next segment's.
         yield from trait.family.fit([trait], wider[:size], observed, [LocoOffset(prediction)])
 
 
@@ -62,8 +63,10 @@ def kinship_ratios(structure: PopulationStructure, kinship: Kinship, trait: Trai
 
 def dense_factor(optimiser: Optimiser, structure: PopulationStructure, trait: Trait, prior: Prior, seed: int) -> float:
     """The mean null chi-square of a trait with these samples and prior, after the correction for close relatives."""
-    genotypes, backend, xp = optimiser.genotypes, optimiser.genotypes.backend, optimiser.genotypes.backend.xp
-    observed, kinship = backend.to_device(trait.observed, np.float32), structure.kinship.on(backend)
+    genotypes = optimiser.genotypes
+    backend, xp = genotypes.backend, genotypes.backend.xp
+    observed = backend.to_device(trait.observed, np.float32)
+    kinship = structure.kinship.on(backend)
     n_observed = int(trait.observed.sum())
     if trait.family.is_logistic:  # a quantitative trait with as much signal stands in
         outcomes = Outcomes.of(backend, [trait], structure.everyone.covariates)
@@ -72,24 +75,27 @@ def dense_factor(optimiser: Optimiser, structure: PopulationStructure, trait: Tr
     # Keyed by the trait itself, so that simulation errors average out over traits.
     rng = stream(seed, "null traits", int(np.flatnonzero(trait.values > np.nanmean(trait.values)).sum()))
     designs, _ = designs_for(genotypes, structure.everyone, observed)
-    basis, norm = designs.basis(0), designs.norm[0]
-    per_segment = max(structure.moments.n_independent, 1) / genotypes.plan.n_segments
-    left_out = spread_over_segments(genotypes, int(np.clip(_NULL_TESTS / per_segment, _MIN_REPLICATES, MAX_REPLICATES)))
-    count = len(left_out)
+    basis = designs.basis(0)
+    norm = designs.norm[0]
+    tests_per_segment = max(structure.moments.n_independent, 1) / genotypes.plan.n_segments
+    n_replicates = int(np.clip(_NULL_TESTS / tests_per_segment, _MIN_REPLICATES, MAX_REPLICATES))
+    left_out = spread_over_segments(genotypes, n_replicates)
     genetic = project_out(_draw_genetic_values(genotypes, prior, left_out, rng), basis, observed)
     genetic *= xp.sqrt(prior.h2 / xp.maximum(genetic**2 @ observed / n_observed, 1e-30))[:, None]
     noise = backend.to_device(np.sqrt(1 - prior.h2) * rng.standard_normal(genetic.shape))
     values = (project_out(genetic + noise, basis, observed) * observed).astype(np.float32)
-    outcomes = Outcomes(
-        GAUSSIAN, values, xp.zeros_like(values), xp.broadcast_to(observed, values.shape), np.ones(count)
+    curvature = xp.broadcast_to(observed, values.shape)
+    outcomes = Outcomes(GAUSSIAN, values, xp.zeros_like(values), curvature, scale=np.ones(n_replicates))
+    models = Models.cold(
+        optimiser, outcomes, np.arange(n_replicates), np.zeros(n_replicates, int), [prior] * n_replicates
     )
-    models = Models.cold(optimiser, outcomes, np.arange(count), np.zeros(count, int), [prior] * count)
     models.left_out[:] = left_out
     optimiser.fit(models, designs, TOLERANCE)
 
-    sums = np.zeros((3, count))
+    sums = np.zeros((3, n_replicates))  # chi-squares of the LOCO residual, those of the true noise, and their count
     for segment in np.unique(left_out).tolist():
-        own, tested = np.flatnonzero(left_out == segment), np.flatnonzero((genotypes.segment == segment) & (norm > 0))
+        own = np.flatnonzero(left_out == segment)
+        tested = np.flatnonzero((genotypes.segment == segment) & (norm > 0))
         wider = xp.concatenate([basis, structure.test_basis(basis, segment, observed)])
         rows = xp.concatenate([values[own] - models.predictor[own], noise[own]])
         rows = project_out(rows, wider, observed) * observed
@@ -100,9 +106,10 @@ def dense_factor(optimiser: Optimiser, structure: PopulationStructure, trait: Tr
         sums[:2, own] = ((products[: len(rows)] ** 2 / squares).sum(axis=1) / on_host(variance)).reshape(2, -1)
         sums[2, own] = len(tested)
     sums = genotypes.ranks.allreduce(sums)
-    if (sums[2] > 0).sum() < 2:
+    has_tests = sums[2] > 0
+    if has_tests.sum() < 2:
         return 1.0
-    fitted, control = sums[:2, sums[2] > 0] / sums[2, sums[2] > 0]
+    fitted, control = sums[:2, has_tests] / sums[2, has_tests]
     # The true noise has a mean chi-square of exactly 1, and shares most of each draw's luck: a control variate.
     slope = np.cov(fitted, control)[0, 1] / control.var(ddof=1)
     return float(fitted.mean() - slope * (control.mean() - 1))
@@ -111,10 +118,12 @@ def dense_factor(optimiser: Optimiser, structure: PopulationStructure, trait: Tr
 def _draw_genetic_values(
     genotypes: GenotypeOperator, prior: Prior, left_out: np.ndarray, rng: np.random.Generator
 ) -> Array:
+    """One row from the prior, up to its scale, for each of `left_out`; that segment has no effects."""
     plan = genotypes.plan
-    spread, share = plan.variance ** (prior.exponent / 2), max(prior.sparsity, _LEAST_CAUSAL / len(plan))
+    effect_sd = plan.variance ** (prior.exponent / 2)
+    causal_share = max(prior.sparsity, _LEAST_CAUSAL / len(plan))
     effects = np.empty((len(left_out), genotypes.n_variants), np.float32)
     for row, segment in zip(effects, left_out, strict=True):
-        causal = (rng.random(len(plan)) < share) & (plan.segment != segment)
-        row[:] = (causal * spread * rng.standard_normal(len(plan)))[genotypes.shard]
+        causal = (rng.random(len(plan)) < causal_share) & (plan.segment != segment)
+        row[:] = np.where(causal, effect_sd * rng.standard_normal(len(plan)), 0)[genotypes.shard]
     return genotypes.combine(genotypes.backend.to_device(effects))

@@ -4,7 +4,7 @@ For each block, one product gives X'R, sweeps settle the block's effects inside 
 product updates R. X'R is exact at every visit, so the shared correlation matrices affect only the speed of
 convergence, not its end. A binary trait uses the same loop on the working residual (y - p) / W, with W fixed.
 
-Across ranks the models are split into panels that travel round a ring. Each model thus meets the same blocks in the
+Across ranks the models are split into batches that travel round a ring. Each model thus meets the same blocks in the
 same order as on one rank. (Updating shards side by side against a stale residual diverges in related cohorts.)
 """
 
@@ -27,35 +27,43 @@ class CoordinateAscent:
     checkpoints = Checkpoints()
 
     def __init__(self, genotypes: GenotypeOperator, correlations: Array, progress: Progress) -> None:
-        self.genotypes, self.correlations, self.progress = genotypes, correlations, progress
+        self.genotypes = genotypes
+        self.correlations = correlations
+        self.progress = progress
 
     def fit(self, models: Models, designs: Designs, tolerance: float) -> None:
         """See `Optimiser`. A model that is not done after `passes.MAX_PASSES` is marked as not converged."""
-        genotypes, backend, ranks = self.genotypes, self.genotypes.backend, self.genotypes.ranks
+        genotypes = self.genotypes
+        backend, ranks = genotypes.backend, genotypes.ranks
         sweeper = Sweeper(genotypes, self.correlations, models, designs)
         coordinator = Coordinator(genotypes, models, designs, tolerance) if ranks.rank == 0 else None
-        # Dealt out in turn, since neighbours converge together and panels should shrink evenly.
+        # Dealt out in turn, since neighbours converge together and batches should shrink evenly.
         groups = [np.arange(first, len(models), ranks.size) for first in range(min(len(models), ranks.size))]
         batch: ModelBatch | None = None
         n_started = 0
 
         def state() -> Arrays:
+            """The keys are a format."""
             arrays = with_prefix("sweeper", sweeper.snapshot()) | {"started": n_started}
             arrays |= with_prefix("panel", _on_each_array(batch, backend.to_host) if batch else {})
             return arrays | with_prefix("keeper", coordinator.snapshot() if coordinator else {})
 
         with self.checkpoints.loop(models.identity) as loop:
-            if saved := loop.resumed:
+            saved = loop.resumed
+            if saved:
                 sweeper.restore(without_prefix("sweeper", saved))
-                n_started, held = int(saved["started"]), without_prefix("panel", saved)
-                batch = ModelBatch(**_on_each_array(ModelBatch(**held), backend.to_device)) if held else None
+                n_started = int(saved["started"])
+                held = without_prefix("panel", saved)
+                if held:
+                    batch = ModelBatch(**_on_each_array(ModelBatch(**held), backend.to_device))
                 if coordinator:
                     coordinator.restore(without_prefix("keeper", saved))
             while True:
                 if coordinator:
                     members = coordinator.finish_pass(batch) if batch else np.zeros(0, int)
                     if n_started < len(groups) and not len(members):
-                        members, n_started = groups[n_started], n_started + 1
+                        members = groups[n_started]
+                        n_started += 1
                     batch = None  # its residuals make room for the next one's
                     batch = coordinator.start_pass(members) if len(members) else None
                     self.progress.update(coordinator.share_done(), 1)
@@ -66,7 +74,7 @@ class CoordinateAscent:
                 batch = self._ring_shift(batch)
                 loop.turn(state)
             loop.finish(state, models.effects.nbytes + models.predictor.nbytes)
-        models.converged[:] = ranks.broadcast(coordinator and coordinator.converged())
+        models.converged[:] = ranks.broadcast(coordinator.converged() if coordinator else None)
         if ranks.size > 1:
             models.predictor[:] = backend.to_device(ranks.on_first(lambda: backend.to_host(models.predictor)))
 
@@ -74,14 +82,19 @@ class CoordinateAscent:
         backend, ranks = self.genotypes.backend, self.genotypes.ranks
         if ranks.size == 1:
             return batch
-        direct, sent = ranks.takes_device_arrays, None
-        if batch:
+        direct = ranks.takes_device_arrays
+        sent = None
+        if batch:  # the residuals travel as a bare buffer, and the batch carries only their shape
             sent = backend.for_mpi(batch.residuals, direct)
             batch = replace(batch, residuals=batch.residuals.shape, drift=backend.to_host(batch.drift))
         batch = ranks.ring_shift(batch)
-        received = batch and (backend.empty if direct else aligned_empty)(batch.residuals, np.float32)
-        ranks.ring_shift_array(sent, None if received is None else backend.for_mpi(received, direct=True))
-        return batch and replace(batch, residuals=backend.to_device(received), drift=backend.to_device(batch.drift))
+        if batch is None:
+            ranks.ring_shift_array(sent, None)
+            return None
+        empty = backend.empty if direct else aligned_empty
+        received = empty(batch.residuals, np.float32)
+        ranks.ring_shift_array(sent, backend.for_mpi(received, direct=True))
+        return replace(batch, residuals=backend.to_device(received), drift=backend.to_device(batch.drift))
 
 
 def _on_each_array(batch: ModelBatch, move: Callable[[Array], Array]) -> Arrays:

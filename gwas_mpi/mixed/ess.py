@@ -23,7 +23,12 @@ from gwas_mpi.mixed.population import PopulationStructure
 from gwas_mpi.mixed.search import ChosenPrior
 
 MAX_FAMILY = 5000
+"""A family's eigenvalues come from a dense matrix, in a time that is cubic in its size."""
 _MIN_REFERENCE = 100
+"""Unrelated samples beyond the number of covariates. The noise of their mean chi-square enters k."""
+_MIN_MAF = 0.01
+_MAX_H2 = 0.95
+"""At an h2 of 1, the eigenvalue 0 of identical twins would make rho 0 / 0."""
 _LEAST_MEAN = 0.25
 """On a short chromosome, noise alone could ask for a mean chi-square below 0."""
 
@@ -33,7 +38,8 @@ def unrelated_samples(kinship: Kinship) -> np.ndarray:
     ends = np.concatenate([kinship.pairs, kinship.pairs[:, ::-1]])
     ends = ends[np.argsort(ends[:, 0], kind="stable")]
     edges = np.searchsorted(ends[:, 0], np.arange(len(kinship.diagonal) + 1))
-    kept, n_relatives = np.ones(len(kinship.diagonal), bool), np.diff(edges)
+    n_relatives = np.diff(edges)
+    kept = np.ones(len(kinship.diagonal), bool)
     for sample in np.argsort(n_relatives, kind="stable")[(n_relatives == 0).sum() :].tolist():
         if kept[sample]:
             kept[ends[edges[sample] : edges[sample + 1], 1]] = False
@@ -47,17 +53,21 @@ def effective_share(kinship: Kinship, h2: float) -> float:
     n_samples = len(kinship.diagonal)
     graph = coo_array((kinship.values, tuple(kinship.pairs.T)), shape=(n_samples, n_samples))
     _, family = csgraph.connected_components(graph, directed=False)
-    sizes, order = np.bincount(family), np.argsort(family, kind="stable")
+    sizes = np.bincount(family)
     if sizes.max() > MAX_FAMILY:
         raise GwasError(
             f"--calibration ess takes families of up to {MAX_FAMILY:,}, not {sizes.max():,}; use the default"
         )
-    place = np.empty(n_samples, int)
+    order = np.argsort(family, kind="stable")
+    place = np.empty(n_samples, int)  # of each sample within its family
     place[order] = np.arange(n_samples) - (np.cumsum(sizes) - sizes)[family[order]]
-    total, pair_family = 0.0, family[kinship.pairs[:, 0]]
+    pair_family = family[kinship.pairs[:, 0]]
+    total = 0.0
     for size in np.unique(sizes).tolist():
-        families, own = np.flatnonzero(sizes == size), sizes[pair_family] == size
-        blocks, (first, second) = np.zeros((len(families), size, size)), place[kinship.pairs[own]].T
+        families = np.flatnonzero(sizes == size)
+        own = sizes[pair_family] == size
+        first, second = place[kinship.pairs[own]].T
+        blocks = np.zeros((len(families), size, size))
         blocks[np.searchsorted(families, pair_family[own]), first, second] = kinship.values[own]
         eigenvalues = np.maximum(1 + np.linalg.eigvalsh(blocks + blocks.swapaxes(1, 2)), 0)
         total += (eigenvalues / (1 + h2 * (eigenvalues - 1))).sum()
@@ -75,7 +85,8 @@ def ess_ratios(
 ) -> np.ndarray:
     """1 / k for each row of `predictions`. `choice` holds the fits that the held-out samples judge, if any."""
     reference = trait.only_in(unrelated)
-    n_reference, covariates = int(reference.observed.sum()), structure.everyone.covariates
+    n_reference = int(reference.observed.sum())
+    covariates = structure.everyone.covariates
     if n_reference < _MIN_REFERENCE + len(covariates) or np.ptp(reference.values[reference.observed]) == 0:
         raise GwasError(
             f"--calibration ess: the {n_reference} unrelated samples with {trait.name} are too few or all alike"
@@ -85,7 +96,7 @@ def ess_ratios(
     signal = _mean_chi2(genotypes, structure, reference, baseline) - 1
     raw = _mean_chi2(genotypes, structure, trait, predictions[:-1])
     gain = _held_out_gain(genotypes, choice, covariates) if choice else np.ones(n_segments + 1)
-    gain *= effective_share(structure.kinship.take(np.flatnonzero(trait.observed)), float(np.clip(h2, 0, 0.95)))
+    gain *= effective_share(structure.kinship.take(np.flatnonzero(trait.observed)), float(np.clip(h2, 0, _MAX_H2)))
     return raw / np.maximum(1 + gain * trait.observed.sum() / n_reference * signal, _LEAST_MEAN)
 
 
@@ -96,15 +107,18 @@ def _mean_chi2(
     backend, xp = genotypes.backend, genotypes.backend.xp
     weights = Outcomes.of(backend, [trait], structure.everyone.covariates).curvature.astype(float)
     designs = make_designs(genotypes, structure.everyone.covariates, weights)
-    common = (np.minimum(genotypes.mean, 2 - genotypes.mean) > 0.02) & (designs.norm[0] > 0)
-    basis, chi2 = designs.basis(0), np.zeros(genotypes.n_variants)
+    common = (np.minimum(genotypes.mean, 2 - genotypes.mean) > 2 * _MIN_MAF) & (designs.norm[0] > 0)
+    basis = designs.basis(0)
+    chi2 = np.zeros(genotypes.n_variants)
     for segment, null in enumerate(null_models(structure, trait.on(backend), predictions)):
         index = np.flatnonzero(common & ((genotypes.segment == segment) | (len(predictions) == 1)))
         further = structure.test_basis(basis, segment, weights[0])
-        products = on_host(genotypes.dot(xp.concatenate([null.residual[None], further * weights]), 3, index))
+        products = on_host(
+            genotypes.dot(xp.concatenate([null.residual[None], further * weights]), n_slices=3, index=index)
+        )
         squares = np.maximum(designs.norm[0, index] ** 2 - (products[1:] ** 2).sum(axis=0), 1e-6)
-        free = 1 - (len(basis) + len(further)) / trait.observed.sum()
-        chi2[index] = products[0] ** 2 / squares * float(weights.sum() / null.expected_squares) * free
+        dof_share = 1 - (len(basis) + len(further)) / trait.observed.sum()
+        chi2[index] = products[0] ** 2 / squares * float(weights.sum() / null.expected_squares) * dof_share
     sums = np.array([np.bincount(genotypes.segment, row, genotypes.plan.n_segments) for row in (chi2, common)], float)
     totals, counts = genotypes.ranks.allreduce(sums)
     if not counts.any():
@@ -114,9 +128,11 @@ def _mean_chi2(
 
 
 def _held_out_gain(genotypes: GenotypeOperator, choice: ChosenPrior, covariates: Array) -> np.ndarray:
-    """var(y) over the held-out variance of the residual, without each segment and lastly without none."""
-    models, outcome = choice.models, choice.models.outcome[0]
-    outcomes, weights = models.outcomes, models.outcomes.curvature[outcome]
+    """var(y) over the held-out variance of the residual, with each segment left out and lastly with none left out."""
+    models = choice.models
+    outcomes = models.outcomes
+    outcome = models.outcome[0]
+    weights = outcomes.curvature[outcome]
     removed = project_out(genotypes.combine_by_segment(models.effects), orthonormal_basis(covariates, weights), weights)
     predictors = [*(models.predictor - removed), models.predictor, outcomes.baseline[models.outcome]]
     residuals = ((outcomes.values[outcome] - outcomes.family.mean(p))[choice.held_out] for p in predictors)

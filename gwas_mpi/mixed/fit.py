@@ -1,5 +1,6 @@
 """Step 1 for a group of traits, from genotypes to calibrated LOCO predictions."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -87,22 +88,26 @@ class GroupFitter:
     def fit(self, traits: Sequence[Trait], size: int) -> Iterator[TraitFit]:
         """Fits up to `size` traits of one kind at a time."""
         for family in FAMILIES:
-            if kind := [trait for trait in traits if trait.family is family]:
-                for batch in np.array_split(np.arange(len(kind)), -(-len(kind) // size)):
-                    yield from self._kept_batch([kind[i] for i in batch])
+            members = [trait for trait in traits if trait.family is family]
+            if members:
+                for batch in np.array_split(np.arange(len(members)), math.ceil(len(members) / size)):
+                    yield from self._load_or_fit([members[i] for i in batch])
 
-    def _kept_batch(self, traits: Sequence[Trait]) -> list[TraitFit]:
+    def _load_or_fit(self, traits: Sequence[Trait]) -> list[TraitFit]:
         saved = [self.checkpoints.load(f"trait {trait.name}") for trait in traits]
         if all(saved):
             return [TraitFit.from_arrays(arrays or {}, trait) for arrays, trait in zip(saved, traits, strict=True)]
         self.optimiser.checkpoints = self.checkpoints.within(repr([trait.name for trait in traits]))
-        for fit in (fits := self._fit_batch(traits)):
+        fits = self._fit_batch(traits)
+        for fit in fits:
             self.submit(partial(self.checkpoints.save_for_later, f"trait {fit.trait.name}", fit.as_arrays()))
         self.submit(self.optimiser.checkpoints.forget_loops)
         return fits
 
     def _fit_batch(self, traits: Sequence[Trait]) -> list[TraitFit]:
-        genotypes, backend, structure = self.optimiser.genotypes, self.optimiser.genotypes.backend, self.structure
+        genotypes = self.optimiser.genotypes
+        backend = genotypes.backend
+        structure = self.structure
         with self.progress.stage("Learning the priors"):
             outcomes = Outcomes.of(backend, traits, structure.everyone.covariates)
             designs, design = designs_for(genotypes, structure.everyone, outcomes.curvature)
@@ -118,32 +123,45 @@ class GroupFitter:
             for t in range(len(traits)):
                 locos[t] = locos.get(t) or loco.no_predictor(genotypes, outcomes, t)
                 locos[t].predictions[:] *= np.float32(outcomes.scale[t])
-            by_kinship = partial(kinship_ratios, structure, structure.kinship.on(backend))
-            found = backend.map(
-                lambda t: by_kinship(traits[t].on(backend), locos[t].predictions),
-                range(len(traits) if self.unrelated is None else 0),
-            )
+            if self.unrelated is None:
+                by_kinship = partial(kinship_ratios, structure, structure.kinship.on(backend))
+                ratios = backend.map(
+                    lambda t: by_kinship(traits[t].on(backend), locos[t].predictions), range(len(traits))
+                )
             for t, (trait, choice) in enumerate(zip(traits, choices, strict=True)):
-                prior, fit = choice.prior if t in predicted else None, locos[t]
-                if self.unrelated is not None:
-                    about = (trait, fit.predictions, choice if prior else None, heritabilities[t].total)
-                    found.append(ess_ratios(genotypes, structure, *about, self.unrelated))
-                elif structure.is_dense:
-                    found[t] *= dense_factor(self.optimiser, structure, trait, choice.prior, self.seed)
-                effects = genotypes.ranks.concatenate(backend.to_host(fit.effects)) * outcomes.scale[t]
-                learned = (trait, heritabilities[t], prior, choice.held_out_r2, fit.converged)
-                fits.append(TraitFit(*learned, effects, backend.to_host(fit.predictions), found[t], fit.attenuation))
+                fit = locos[t]
+                if self.unrelated is None:
+                    ratio = ratios[t]
+                    if structure.is_dense:
+                        ratio *= dense_factor(self.optimiser, structure, trait, choice.prior, self.seed)
+                else:
+                    chosen = choice if t in predicted else None
+                    h2 = heritabilities[t].total
+                    ratio = ess_ratios(genotypes, structure, trait, fit.predictions, chosen, h2, self.unrelated)
+                result = TraitFit(
+                    trait=trait,
+                    heritability=heritabilities[t],
+                    prior=choice.prior if t in predicted else None,
+                    held_out_r2=choice.held_out_r2,
+                    converged=fit.converged,
+                    effects=genotypes.ranks.concatenate(backend.to_host(fit.effects)) * outcomes.scale[t],
+                    predictions=backend.to_host(fit.predictions),
+                    variance_ratio=ratio,
+                    attenuation=fit.attenuation,
+                )
+                fits.append(result)
                 self.progress.update(t + 1, len(traits))
         return fits
 
     def _fit_locos(
         self, outcomes: Outcomes, designs: Designs, design: np.ndarray, choices: dict[int, ChosenPrior]
     ) -> dict[int, loco.LocoFit]:
-        index, priors = np.array(list(choices)), [choice.prior for choice in choices.values()]
+        index = np.array(list(choices))
+        priors = [choice.prior for choice in choices.values()]
         with self.progress.stage("Fitting the whole genome"):
             whole = Models.cold(self.optimiser, outcomes, index, design[index], priors)
             for model, choice in enumerate(choices.values()):
-                whole.start_from(model, choice.models, 0)
+                whole.start_from(model, choice.models, source=0)
             self.optimiser.fit(whole, designs, _WHOLE_TOLERANCE)
         with self.progress.stage("Leaving out each chromosome"):
             fits = loco.fit_loco(self.optimiser, designs, whole, self.structure, self.seed)
@@ -153,13 +171,16 @@ class GroupFitter:
         self, traits: Sequence[Trait], outcomes: Outcomes, designs: Designs, design: np.ndarray
     ) -> list[Heritability]:
         """A binary trait's is on the observed scale, of 0 and 1."""
-        genotypes, moments = self.optimiser.genotypes, self.structure.moments
+        genotypes = self.optimiser.genotypes
+        moments = self.structure.moments
         if outcomes.family is not GAUSSIAN or moments.everyone is not self.structure.everyone:
-            as_amounts = [replace(trait, family=GAUSSIAN) for trait in traits]
-            outcomes = Outcomes.of(genotypes.backend, as_amounts, moments.everyone.covariates)
+            quantitative = [replace(trait, family=GAUSSIAN) for trait in traits]
+            outcomes = Outcomes.of(genotypes.backend, quantitative, moments.everyone.covariates)
             designs, design = designs_for(genotypes, moments.everyone, outcomes.curvature)
-        products, values = map(genotypes.backend.to_host, (genotypes.dot(outcomes.values, 3), outcomes.values))
-        products, norm = (genotypes.ranks.concatenate(array, axis=1) for array in (products, designs.norm))
+        products = genotypes.backend.to_host(genotypes.dot(outcomes.values, n_slices=3))
+        products = genotypes.ranks.concatenate(products, axis=1)
+        norm = genotypes.ranks.concatenate(designs.norm, axis=1)
+        values = genotypes.backend.to_host(outcomes.values)
 
         def estimate(t: int) -> Heritability:
             chi2 = (products[t] / np.where(norm[design[t]] > 0, norm[design[t]], np.nan)) ** 2

@@ -22,10 +22,16 @@ from gwas_mpi.streams import stream
 from gwas_mpi.structure.ld import ld_degrees_of_freedom, local_ld
 
 N_PROBES = 50
+"""The noise of the cross-moments falls with the square root of this, and their cost grows in proportion."""
 _COMMON = 0.05
+"""The MAF that parts the two classes of frequency. The bins' names quote it."""
 _LEAST_PER_BIN = 100
+"""Variants. A smaller bin's mean chi-square would be mostly noise."""
 _LEAST_PAIRS = 50
+"""Of relatives, to estimate their shared environment from."""
 _JACKKNIFE_BLOCKS = 100
+_LEAST_PER_BLOCK = 20
+"""Variants. Where there are too few for `_JACKKNIFE_BLOCKS` such blocks, there are fewer blocks."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,16 @@ class Moments:
 
     @staticmethod
     def from_arrays(saved: Arrays, kinship: Kinship, everyone: Designs) -> "Moments":
-        about = (list(map(str, saved["bins"])), saved["bin_of"], saved["tagging"], saved.get("family"))
-        return Moments(*about, kinship, everyone, float(saved["n_independent"]), float(saved["relatedness"]))
+        return Moments(
+            bins=list(map(str, saved["bins"])),
+            bin_of=saved["bin_of"],
+            tagging=saved["tagging"],
+            family=saved.get("family"),
+            kinship=kinship,
+            everyone=everyone,
+            n_independent=float(saved["n_independent"]),
+            relatedness=float(saved["relatedness"]),
+        )
 
 
 def genotype_moments(
@@ -77,9 +91,11 @@ def genotype_moments(
     progress: Progress,
 ) -> Moments:
     """One pass over the genotypes. `excluded` marks global variants to leave out."""
-    plan, ranks, backend, xp = genotypes.plan, genotypes.ranks, genotypes.backend, genotypes.backend.xp
-    basis, dof = everyone.basis(0).astype(np.float32), everyone.degrees_of_freedom(0)
-    usable = (ranks.concatenate(everyone.norm[0]) > 0) & ~excluded
+    plan = genotypes.plan
+    backend, xp = genotypes.backend, genotypes.backend.xp
+    basis = everyone.basis(0).astype(np.float32)
+    dof = everyone.degrees_of_freedom(0)
+    usable = (genotypes.ranks.concatenate(everyone.norm[0]) > 0) & ~excluded
     ld_dof = ld_degrees_of_freedom(everyone)
     ld_score = local_ld(genotypes, correlations, usable[:, None], ld_dof)[:, 0]
     bins, bin_of = _assign_bins(np.minimum(plan.mean, 2 - plan.mean) / 2, ld_score, usable)
@@ -90,46 +106,49 @@ def genotype_moments(
     probes = stream(seed, "probes").integers(2, size=(N_PROBES, genotypes.n_samples), dtype=np.int8)
     probes = project_out(2 * backend.to_device(probes).astype(np.float32) - 1, basis)
     has_family = len(kinship.values) >= _LEAST_PAIRS
-    images, weights = xp.zeros((len(bins), *probes.shape), np.float32), dof * everyone.inverse_square_norm(0)
-    first_half, in_half = xp.zeros_like(probes), plan.segment % 2 == 0
+    n_components = len(bins) + 1 if has_family else len(bins)
+    weights = dof * everyone.inverse_square_norm(0)
+    images = xp.zeros((len(bins), *probes.shape), np.float32)  # K_k z, times the bin's size
+    first_half = xp.zeros_like(probes)  # the same for alternate chromosomes, over all bins
+    in_half = plan.segment % 2 == 0
     for k in range(len(bins)):
         first, second = (genotypes.local(np.flatnonzero(members[:, k] & half)) for half in (in_half, ~in_half))
         images[k] = genotypes.kinship_product(probes, first, weights, n_slices=1)
         first_half += images[k]
         images[k] += genotypes.kinship_product(probes, second, weights, n_slices=1)
         progress.update(k + 1, len(bins))
-    n_first, by_probe = int((usable & in_half).sum()), xp.zeros(N_PROBES)
+    n_first = int((usable & in_half).sum())
+    across_halves = xp.zeros(N_PROBES)
     counts = backend.to_device(np.array([*sizes, n_first, sizes.sum() - n_first], np.float32)[:, None])
     if has_family:
         between = map_on_host(lambda row: kinship.between(row).astype(np.float32), list(backend.to_host(probes)))
 
     def moments_of(p: int) -> Array:
-        """Of one probe's images: each bin's and the family's. Notes the product of the halves' too."""
+        """The cross-moments of the components from one probe. Also fills its entry of `across_halves`."""
         own = images[:, p]
         rows = project_out(xp.concatenate([own, xp.stack([first_half[p], own.sum(axis=0) - first_half[p]])]), basis)
         rows /= xp.maximum(counts, 1)
         rows -= probes[p] * (counts > 0)
-        by_probe[p] = rows[-2] @ rows[-1]
+        across_halves[p] = rows[-2] @ rows[-1]
         if has_family:
             rows[-2] = backend.to_device(between[p])
-        return rows[: len(bins) + has_family] @ rows[: len(bins) + has_family].T
+        return rows[:n_components] @ rows[:n_components].T
 
     cross = backend.to_host(xp.stack(backend.map(moments_of, range(N_PROBES)))).mean(axis=0, dtype=float) / dof**2
-    by_probe = backend.to_host(by_probe)
+    across_halves = backend.to_host(across_halves)
 
     # Alternate chromosomes have independent sampling noise, so their product keeps only true relationships.
     # The probes' own noise grows with the samples over the variants, and must not pass for relatedness.
-    related = by_probe.mean() - 2 * by_probe.std() / np.sqrt(N_PROBES)
+    related = across_halves.mean() - 2 * across_halves.std() / np.sqrt(N_PROBES)
     relatedness = max(float(related - ((kinship.diagonal - 1) ** 2).sum() - 2 * (kinship.values**2).sum()) / dof, 0.0)
 
     # The jackknife needs each variant's part of the cross-moments: its LD within its block, plus an even share.
-    tagging = np.zeros((len(plan), len(cross)))
+    tagging = np.zeros((len(plan), n_components))
     tagging[:, : len(bins)] = local_ld(genotypes, correlations, members, ld_dof) / sizes
     for k in range(len(bins)):
         tagging[members[:, k]] += cross[k] - tagging[members[:, k]].mean(axis=0)
-    return Moments(
-        bins, bin_of, tagging, cross[-1] if has_family else None, kinship, everyone, n_independent, relatedness
-    )
+    family = cross[-1] if has_family else None
+    return Moments(bins, bin_of, tagging, family, kinship, everyone, n_independent, relatedness)
 
 
 def _assign_bins(maf: np.ndarray, ld_score: np.ndarray, usable: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -155,8 +174,9 @@ def estimate_heritability(moments: Moments, chi2: np.ndarray, outcome: np.ndarra
     """
     n_bins, n_components = len(moments.bins), moments.tagging.shape[1]
     used = np.flatnonzero((moments.bin_of >= 0) & ~np.isnan(chi2))
-    n_blocks = int(np.clip(len(used) // 20, 2, _JACKKNIFE_BLOCKS))
-    cell = np.arange(len(used)) * n_blocks // max(1, len(used)) * n_bins + moments.bin_of[used]
+    n_blocks = int(np.clip(len(used) // _LEAST_PER_BLOCK, 2, _JACKKNIFE_BLOCKS))
+    block = np.arange(len(used)) * n_blocks // max(1, len(used))
+    cell = block * n_bins + moments.bin_of[used]
     sums = np.zeros((n_blocks * n_bins, n_components + 2))
     _sum_by_cell(moments.tagging, chi2.astype(float), used, cell, sums)
     sums[:, :n_components] *= dof

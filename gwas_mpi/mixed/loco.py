@@ -16,11 +16,17 @@ from gwas_mpi.mixed.population import PopulationStructure
 from gwas_mpi.streams import stream
 
 TOLERANCE = 0.01
+"""Tighter than the other fits', since a LOCO fit that stops too soon overstates the signal on its segment."""
 PROBES, _DENSE_PROBES = 2, 16
+"""Made-up effects behind one attenuation; each costs one more model. A dense cohort absorbs more of them."""
 _PROBE_SIZE = 0.2
 """The standard deviation of a made-up effect, in residual standard deviations or in log odds."""
 _MAJOR = 0.25
 """A segment that adds this share to the residual variance is fitted so differently that it gets its own probes."""
+_LEAST_ATTENUATION = 0.02
+"""Effects are divided by the attenuation, so its noise must not take it to 0."""
+_SAMPLES_FOR_MEAN = 2**15
+"""So many evenly spaced samples give a mean over all of them well enough."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,8 @@ class LocoFit:
 
 
 def no_predictor(genotypes: GenotypeOperator, outcomes: Outcomes, outcome: int) -> LocoFit:
-    xp, n_rows = genotypes.backend.xp, genotypes.plan.n_segments + 1
+    xp = genotypes.backend.xp
+    n_rows = genotypes.plan.n_segments + 1
     predictions = xp.stack([outcomes.baseline[outcome]] * n_rows)
     return LocoFit(xp.zeros(genotypes.n_variants, np.float32), predictions, np.ones(n_rows), converged=True)
 
@@ -53,15 +60,19 @@ def fit_loco(
     The attenuation is measured: a few of the fits get a twin whose trait has a made-up effect, a *probe*, added on the
     segment that both leave out.
     """
-    genotypes, outcomes, traits = optimiser.genotypes, whole.outcomes, range(len(whole))
+    genotypes = optimiser.genotypes
     backend, xp = genotypes.backend, genotypes.backend.xp
-    n_segments, n_probes = genotypes.plan.n_segments, _DENSE_PROBES if structure.is_dense else PROBES
+    outcomes = whole.outcomes
+    traits = range(len(whole))
+    n_segments = genotypes.plan.n_segments
+    n_probes = _DENSE_PROBES if structure.is_dense else PROBES
     removed = genotypes.combine_by_segment(whole.effects, n_slices=2)
 
     def adjust_removed(t: int) -> np.ndarray:
         """Returns the variance that each segment explains."""
         design = whole.design[t]
-        basis, weights = designs.basis(design).astype(np.float32), designs.weights[design].astype(np.float32)
+        basis = designs.basis(design).astype(np.float32)
+        weights = designs.weights[design].astype(np.float32)
         removed[:, t] = adjusted = project_out(removed[:, t], basis, weights)
         return on_host(xp.square(adjusted, out=adjusted) @ weights) / designs.degrees_of_freedom(design)
 
@@ -72,11 +83,14 @@ def fit_loco(
     models = whole.take(np.repeat(traits, sizes))
     members = [slice(stop - size, stop) for stop, size in zip(np.cumsum(sizes), sizes, strict=True)]
     made_up = _made_up_effects(genotypes, n_probes, np.unique(np.concatenate(probed)), seed)
-    lost, segment = backend.empty(models.predictor.shape, np.float32), backend.to_device(genotypes.segment)
+    lost = backend.empty(models.predictor.shape, np.float32)
+    segment = backend.to_device(genotypes.segment)
 
     def start(t: int) -> Array:
-        """Returns the probes."""
-        own, basis, weights = members[t], designs.basis(whole.design[t]), designs.weights[whole.design[t]]
+        """Takes the left-out segments from a trait's models, and returns its probes."""
+        own = members[t]
+        basis = designs.basis(whole.design[t])
+        weights = designs.weights[whole.design[t]]
         models.left_out[own] = left_out = np.concatenate([np.arange(n_segments), probed[t]])
         if not outcomes.family.is_logistic:  # what a segment explained is noise to the fit that leaves it out
             models.noise[own] += added_noise[t][left_out]
@@ -84,34 +98,36 @@ def fit_loco(
         further = {s: structure.test_basis(basis, s, weights) for s in set(probed[t].tolist())}
         units = [_unit_probe(made_up[s][i % n_probes], (basis, further[s]), weights) for i, s in enumerate(probed[t])]
         probes = backend.to_device(_PROBE_SIZE * np.sqrt(models.noise[own][n_segments:, None])) * xp.stack(units)
-        lost[own][:n_segments], lost[own][n_segments:] = removed[:, t], removed[probed[t], t] + probes
+        lost[own][:n_segments] = removed[:, t]
+        lost[own][n_segments:] = removed[probed[t], t] + probes
         models.predictor[own] -= lost[own]
         return probes
 
     probes = backend.map(start, traits)
-    removed = removed[:0].copy()
+    removed = removed[:0].copy()  # frees its memory for the fit
     # A dense cohort's calibration repeats these fits from a cold start, and they must stop as those do.
     optimiser.fit(replace(models, lost=None if structure.is_dense else lost), designs, TOLERANCE)
 
     def finish(t: int) -> LocoFit:
-        observed, fitted = designs.weights[whole.design[t]] > 0, models.predictor[members[t]]
-        plain, shape = fitted[probed[t]], (1 + len(major[t]), -1)
-        kept, total = (
-            on_host(
-                (probes[t] * observed * (outcomes.family.mean(plain) - outcomes.family.mean(other)))
-                .reshape(shape)
-                .sum(axis=1)
-            )
-            for other in (fitted[n_segments:], plain - probes[t])
-        )
-        shares = np.clip(np.divide(kept, total, out=np.ones_like(total), where=total > 0), 0.02, 1)
+        observed = designs.weights[whole.design[t]] > 0
+        fitted = models.predictor[members[t]]
+        plain = fitted[probed[t]]
+
+        def along_probes(other: Array) -> np.ndarray:
+            """The probes' product with the change in the trait's mean: for the minor segments, then each major one."""
+            products = probes[t] * observed * (outcomes.family.mean(plain) - outcomes.family.mean(other))
+            return on_host(products.reshape(1 + len(major[t]), -1).sum(axis=1))
+
+        kept = along_probes(fitted[n_segments:])
+        total = along_probes(plain - probes[t])
+        shares = np.clip(np.divide(kept, total, out=np.ones_like(total), where=total > 0), _LEAST_ATTENUATION, 1)
         attenuation = np.full(n_segments + 1, shares[0])
         attenuation[major[t]] = shares[1:]
         predictions = xp.concatenate([fitted[:n_segments], whole.predictor[t : t + 1]])
         if outcomes.family.is_logistic:
-            outcome, basis = whole.outcome[t], designs.basis(whole.design[t])
+            outcome = whole.outcome[t]
             _leave_own_status_out(predictions, outcomes.values[outcome], observed, backend.to_device(attenuation))
-            _rescale(predictions, outcomes, outcome, basis)
+            _rescale(predictions, outcomes, outcome, designs.basis(whole.design[t]))
             attenuation[:] = 1
         converged = bool(models.converged[members[t]].all() and whole.converged[t])
         return LocoFit(whole.effects[t], predictions, attenuation, converged)
@@ -126,10 +142,10 @@ def _leave_own_status_out(predictions: Array, values: Array, observed: Array, at
     odds and W = p (1 - p), that part is v (y - p), and the attenuation is the W-weighted mean of 1 / (1 + v W).
     """
     xp = namespace(predictions)
-    # The equation is solved on evenly spaced samples, which give the mean well enough.
     samples = xp.flatnonzero(observed)
-    p = expit(predictions[:, samples[:: 1 + len(samples) // 2**15]])
-    weights, variance = (p * (1 - p)).astype(float), xp.zeros(len(predictions))
+    p = expit(predictions[:, samples[:: 1 + len(samples) // _SAMPLES_FOR_MEAN]])
+    weights = (p * (1 - p)).astype(float)
+    variance = xp.zeros(len(predictions))
     target = attenuation * weights.sum(axis=1)
     for _ in range(8):  # Newton's method, from below on a convex function
         kept = weights / (1 + variance[:, None] * weights)
@@ -140,9 +156,11 @@ def _leave_own_status_out(predictions: Array, values: Array, observed: Array, at
 
 def _rescale(predictions: Array, outcomes: Outcomes, outcome: int, basis: Array) -> None:
     """Shrinks overconfident log odds, as a prior chosen on few cases gives, by the slope that the statuses show."""
-    baseline, weights = outcomes.baseline[outcome], outcomes.curvature[outcome]
+    baseline = outcomes.baseline[outcome]
+    weights = outcomes.curvature[outcome]
     genetic = project_out(predictions, basis.astype(np.float32), weights)
-    if (size := float(genetic[-1] ** 2 @ weights) ** 0.5) > 1e-3:
+    size = float(genetic[-1] ** 2 @ weights) ** 0.5
+    if size > 1e-3:  # a flat prediction has no slope
         wider = namespace(basis).concatenate([basis, genetic[-1:] / size])
         fitted = fit_logistic(outcomes.values[outcome], baseline, wider, weights > 0)
         slope = float((fitted - baseline) * weights @ genetic[-1]) / size**2

@@ -16,13 +16,17 @@ _FLOAT = 4
 _SMALL_ARRAYS = 2**24
 """Bytes that do not grow with the cohort, such as the candidate pairs of relatives."""
 _TEMPORARIES = 8
-"""Of a run of models, between two passes."""
+"""Arrays as large as a run of models, which the work between two passes holds at once."""
 _CAVI_ROWS, _SVI_ROWS = (7, 2), (12, 30)
 """The float32 rows that each engine holds for a model at its peak: over samples, and over variants."""
 _SHARE_FOR_MODELS = 1 / 3
 """Where not everything fits. Each further batch of traits costs more than streaming a few more genotypes does."""
-_CELLS_A_MODEL = 2**20
+_VARIANTS_PER_MODEL = 2**20
 """With more variants than this to a model, fewer than `max_models` are taken."""
+_SEARCH_MODELS = 60
+"""The most that `search_size` gives a trait."""
+_SVI_ARRAYS = 6
+"""Arrays over variants that SVI counts for, against one of coordinate ascent, in choosing a batch's size."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,13 @@ class FitMemory:
     def _n_columns(self) -> int:
         return 1 + self.n_covariates + MAX_DISTINCT
 
-    def _background(self) -> int:
-        """Its lasting arrays: the blocks' correlations, the covariates, and components without each segment."""
+    def _structure(self) -> int:
+        """`PopulationStructure`: the blocks' correlations, the covariates, and components without each segment."""
         n_blocks = self.n_variants // BLOCK + self.n_segments
         rows = 4 * self._n_columns + (self.n_segments + 1) * MAX_DISTINCT
         return _FLOAT * (n_blocks * BLOCK**2 + rows * self.n_samples + self._n_columns * self.n_variants)
 
-    def _passing(self) -> int:
+    def _scratch(self) -> int:
         """What any stage may take for a moment: a full pass's rows, three slabs in transit, and temporaries."""
         n_rows = max(ROWS_A_PASS, self._n_columns)
         product = _FLOAT * n_rows * (3 * self.n_samples + 2 * self.n_variants)
@@ -73,20 +77,20 @@ class FitMemory:
         return n_models * self._model() + (n_folds + 1) * design
 
     def _most_traits(self) -> int:
-        """As many as keep the device busy. The search may hold 60 models a trait, and SVI six arrays for each."""
-        cells = 60 * self.n_all_variants * (6 if self.engine == "svi" else 1)
+        """As many as keep the device busy."""
+        cells = _SEARCH_MODELS * self.n_all_variants * (_SVI_ARRAYS if self.engine == "svi" else 1)
         by_models = self.max_models // (self.n_segments + loco.PROBES)
-        return max(1, min(by_models, self.max_models * _CELLS_A_MODEL // max(1, cells)))
+        return max(1, min(by_models, self.max_models * _VARIANTS_PER_MODEL // max(1, cells)))
 
     def needed(self, n_traits: int) -> int:
         """To fit these traits in batches of the best size."""
-        return self._background() + self._passing() + min(n_traits, self._most_traits()) * self._trait(is_dense=False)
+        return self._structure() + self._scratch() + min(n_traits, self._most_traits()) * self._trait(is_dense=False)
 
     def reserve(self, n_traits: int, free: int) -> int:
         """What the genotypes must leave of the `free` bytes: at least enough for one trait at a time."""
         return min(self.needed(n_traits), max(self.needed(1), int(_SHARE_FOR_MODELS * free)))
 
     def traits_at_a_time(self, free: int, is_dense: bool) -> int:
-        """A count, given what the genotypes and the background have left `free`."""
+        """A count, given what the genotypes and the population structure have left `free`."""
         calibration = MAX_REPLICATES * self._model() if is_dense else 0
-        return max(1, min(self._most_traits(), (free - self._passing() - calibration) // self._trait(is_dense)))
+        return max(1, min(self._most_traits(), (free - self._scratch() - calibration) // self._trait(is_dense)))

@@ -41,6 +41,11 @@ class Optimiser(Protocol):
         """Raises each model's ELBO until a pass moves its predictor by under `tolerance`, relative to its residual."""
 
 
+def share_converged(change: np.ndarray, tolerance: float) -> float:
+    """A guess, for the progress bar: each model's change falls about geometrically from 1 to the tolerance."""
+    return float(np.clip(np.log(np.clip(change, 1e-9, 1)) / np.log(tolerance), 0, 1).mean())
+
+
 @dataclass(frozen=True)
 class Models:
     """An optimiser updates `effects`, `latent`, `predictor` and `converged` in place.
@@ -67,7 +72,8 @@ class Models:
         optimiser: Optimiser, outcomes: Outcomes, outcome: np.ndarray, design: np.ndarray, priors: Sequence[Prior]
     ) -> "Models":
         """Whole-genome models with no effects yet."""
-        xp, n_models, n_variants = optimiser.genotypes.backend.xp, len(priors), optimiser.genotypes.n_variants
+        xp = optimiser.genotypes.backend.xp
+        n_models, n_variants = len(priors), optimiser.genotypes.n_variants
         return Models(
             outcomes=outcomes,
             outcome=outcome,
@@ -100,9 +106,8 @@ class Models:
 
     def residual(self, model: int, designs: Designs) -> Array:
         """The outcome less its expectation, and 0 outside the model's samples."""
-        difference = self.outcomes.values[self.outcome[model]] - self.outcomes.family.mean(
-            self.predictor[model].astype(float)
-        )
+        expected = self.outcomes.family.mean(self.predictor[model].astype(float))
+        difference = self.outcomes.values[self.outcome[model]] - expected
         return namespace(difference).where(designs.weights[self.design[model]] > 0, difference, 0)
 
     def slices_needed(self, designs: Designs, precision: float) -> int:
@@ -113,12 +118,8 @@ class Models:
     def kernel_priors(self, plan: VariantPlan) -> np.ndarray:
         """[n_models, 4]: (1 - a) / a, the slab t_j^2 / var(x_j)^exponent, the exponent and the residual variance."""
         totals = {e: float((plan.variance ** (1 + e)).sum()) for e in {prior.exponent for prior in self.priors}}
-        rows = [
-            (
-                1 / p.sparsity - 1,
-                self.outcomes.family.genetic_variance(p.h2) / p.sparsity / totals[p.exponent],
-                p.exponent,
-            )
-            for p in self.priors
-        ]
+        rows = []
+        for prior in self.priors:
+            slab = self.outcomes.family.genetic_variance(prior.h2) / prior.sparsity / totals[prior.exponent]
+            rows.append((1 / prior.sparsity - 1, slab, prior.exponent))
         return np.column_stack([rows, self.noise])

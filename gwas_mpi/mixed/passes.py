@@ -11,19 +11,26 @@ from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays, with_prefix, without_prefix
 from gwas_mpi.core.designs import Designs
 from gwas_mpi.core.logistic import expit
-from gwas_mpi.mixed.models import WHOLE_GENOME, Models
+from gwas_mpi.mixed.models import WHOLE_GENOME, Models, share_converged
 
 MAX_PASSES = 200
 _SWEEPS = 2
+"""Over a block at each visit. They need only its correlations, so a second one costs no product with the genotypes."""
 _PRECISION = 0.05
 """The rounding step of the residuals, relative to a typical one. It adds about 0.01 of noise to a z-score."""
 _COARSE_PASSES = 8
 """Later passes take one more slice, so that this noise cannot keep a model from converging."""
-_SWINGING, _DAMPING = -0.5, 0.6
-"""If two passes in a row move the predictor with a cosine below the first, the model's steps shrink by the second."""
+_OSCILLATING = -0.5
+"""A model oscillates if two passes in a row move its predictor with a cosine below this."""
+_DAMPING = 0.6
+"""The factor on the steps of a model that oscillates."""
 _OVERSHOOT = 1.2
+"""A binary trait's pass is cut short where the likelihood bends this much more than the fixed weights assume."""
+_BACKTRACK, _MAX_BACKTRACKS = 0.7, 20
+"""The factor of each such cut, and their number; together they can shorten a pass a thousandfold."""
 _ALONG, _ACROSS = 0.5, 2.0
-"""Tolerances by which a last pass may move along `Models.lost`, relative to that; and may then move in all."""
+"""A pass may move by `_ACROSS` tolerances and still be the last, if it moves along `Models.lost` by under `_ALONG`
+tolerances of that."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +50,19 @@ class Sweeper:
     """A rank's part of a pass: its own blocks, in order, all on the device."""
 
     def __init__(self, genotypes: GenotypeOperator, correlations: Array, models: Models, designs: Designs) -> None:
-        backend, plan = genotypes.backend, genotypes.plan
-        self._genotypes, self._correlations = genotypes, correlations
-        self._effects, self._weights = models.effects, backend.to_padded(designs.weights)
-        about = (genotypes.mean, np.log(plan.variance[genotypes.shard]), designs.norm, designs.loadings)
-        self._variants = SweepVariants(*(backend.to_device(array, np.float32) for array in about))
+        backend = genotypes.backend
+        self._genotypes = genotypes
+        self._correlations = correlations
+        self._effects = models.effects
+        self._weights = backend.to_padded(designs.weights)
+        self._variants = SweepVariants(
+            mean=backend.to_device(genotypes.mean, np.float32),
+            log_variance=backend.to_device(np.log(genotypes.plan.variance[genotypes.shard]), np.float32),
+            norm=backend.to_device(designs.norm, np.float32),
+            loadings=backend.to_device(designs.loadings, np.float32),
+        )
         self._index = np.column_stack([np.arange(len(models)), models.design, models.left_out])
-        self._prior = models.kernel_priors(plan)
+        self._prior = models.kernel_priors(genotypes.plan)
         self._before = models.effects.copy() if models.outcomes.family.is_logistic else None
         self._n_slices = models.slices_needed(designs, _PRECISION)
 
@@ -70,7 +83,7 @@ class Sweeper:
         index = backend.to_device(self._index[batch.members], np.int32)
         design = backend.to_device(self._index[batch.members, 1], np.int32)
         prior = backend.to_device(np.column_stack([self._prior[batch.members], batch.step]), np.float32)
-        n_slices = min(self._n_slices + int(batch.n_passes >= _COARSE_PASSES), MAX_SLICES)
+        n_slices = self._n_slices if batch.n_passes < _COARSE_PASSES else min(self._n_slices + 1, MAX_SLICES)
         parts = zip(genotypes.blocks, genotypes.rows.each(genotypes.blocks), self._correlations, strict=True)
         blocks = (
             SweepBlock(codes, genotypes.tables[block], correlation, block.start, int(genotypes.segment[block.start]))
@@ -84,7 +97,8 @@ class Sweeper:
         """To the share of it that was taken."""
         backend = self._genotypes.backend
         for run in _runs(backend, len(batch.members), before.shape[1]):
-            rows, taken = backend.to_device(batch.members[run]), backend.to_device(batch.taken[run, None], np.float32)
+            rows = backend.to_device(batch.members[run])
+            taken = backend.to_device(batch.taken[run, None], np.float32)
             start = before[rows]
             before[rows] = self._effects[rows] = start + taken * (self._effects[rows] - start)
 
@@ -99,16 +113,21 @@ class Coordinator:
     """The first rank's work between passes: it moves the predictors, refits the covariates and decides who is done."""
 
     def __init__(self, genotypes: GenotypeOperator, models: Models, designs: Designs, tolerance: float) -> None:
-        self._backend, self._models, self._tolerance = genotypes.backend, models, tolerance
+        self._backend = genotypes.backend
+        self._models = models
+        self._tolerance = tolerance
         self._n_samples = genotypes.n_samples
         self._covariates = self._backend.to_device(designs.covariates, np.float32)
         self._weights = self._backend.to_device(designs.weights, np.float32)
         self._inverses = self._backend.to_device(designs.whiteners.swapaxes(1, 2) @ designs.whiteners)
         self._started: deque[Array] = deque()
+        """The residuals with which each batch on the ring set out, oldest first."""
         self._last_moves: dict[int, Array] = {}
         """Of the models that have had more than two passes, with a weighted length of 1."""
-        self._passes, self._step = np.zeros(len(models), int), np.ones(len(models))
-        self._change, self._taken = np.full(len(models), np.inf), np.ones(len(models))
+        self._passes = np.zeros(len(models), int)
+        self._step = np.ones(len(models))
+        self._change = np.full(len(models), np.inf)
+        self._taken = np.ones(len(models))
 
     def snapshot(self) -> Arrays:
         arrays = with_prefix("started", {str(i): rows for i, rows in enumerate(self._started)})
@@ -124,7 +143,10 @@ class Coordinator:
         self._models.predictor[:] = put(saved["predictor"])
         self._started = deque(map(put, without_prefix("started", saved).values()))
         self._last_moves = {int(model): put(row) for model, row in without_prefix("move", saved).items()}
-        self._passes, self._step, self._change, self._taken = (saved[n] for n in ("passes", "step", "change", "taken"))
+        self._passes = saved["passes"]
+        self._step = saved["step"]
+        self._change = saved["change"]
+        self._taken = saved["taken"]
 
     def _rows(self, array: Array, index: np.ndarray) -> Array:
         return array[self._backend.to_device(index)]
@@ -138,7 +160,8 @@ class Coordinator:
         residuals -= coefficients.astype(np.float32) @ self._covariates
 
     def start_pass(self, members: np.ndarray) -> ModelBatch:
-        backend, xp, outcomes = self._backend, self._backend.xp, self._models.outcomes
+        backend, xp = self._backend, self._backend.xp
+        outcomes = self._models.outcomes
         started = backend.empty((len(members), self._n_samples), np.float32)
         residuals = backend.empty((len(members), padded(self._n_samples)), np.float32)
         residuals[:, self._n_samples :] = 0
@@ -146,38 +169,41 @@ class Coordinator:
             own = self._rows(outcomes.values, self._models.outcome[members[run]])
             own -= outcomes.family.mean(self._rows(self._models.predictor, members[run]))
             weights = self._weights_of(members[run])
-            if outcomes.family.is_logistic:
+            if outcomes.family.is_logistic:  # the working residual
                 own *= (weights > 0) / xp.maximum(weights, 1e-20)
             started[run] = own
             self._take_out_covariates(own, weights, members[run])
             residuals[run, : self._n_samples] = own
         self._started.append(started)
         drift = xp.zeros((len(members), len(self._covariates)), np.float32)
-        return ModelBatch(
-            members, self._step[members], self._taken[members], int(self._passes[members[0]]), residuals, drift
-        )
+        n_passes = int(self._passes[members[0]])
+        return ModelBatch(members, self._step[members], self._taken[members], n_passes, residuals, drift)
 
     def finish_pass(self, batch: ModelBatch) -> np.ndarray:
-        """Takes in a panel's pass, and returns the members that need another."""
-        backend, members, moved = self._backend, batch.members, self._started.popleft()
-        runs, residuals = _runs(backend, len(members), self._n_samples), batch.residuals[:, : self._n_samples]
+        """Takes in a batch's pass, and returns the members that need another."""
+        backend = self._backend
+        members = batch.members
+        residuals = batch.residuals[:, : self._n_samples]
+        moved = self._started.popleft()
+        runs = _runs(backend, len(members), self._n_samples)
         measures = [self._measure(members[run], residuals[run], moved[run]) for run in runs]
-        size, left, turn, along, lost = backend.to_host(backend.xp.concatenate(measures, axis=1))
-        change = np.sqrt(size / np.maximum(left, 1e-30)) / self._step[members]
+        sums = backend.to_host(backend.xp.concatenate(measures, axis=1))
+        move_squares, residual_squares, along_last, along_lost, lost_squares = sums
+        change = np.sqrt(move_squares / np.maximum(residual_squares, 1e-30)) / self._step[members]
         if self._models.lost is not None:
-            along = np.abs(along) / np.maximum(lost, 1e-30) / self._step[members]
+            along = np.abs(along_lost) / np.maximum(lost_squares, 1e-30) / self._step[members]
             change = np.clip(along / _ALONG, change / _ACROSS, change)
         self._change[members] = change
         self._passes[members] += 1
         # One pass leaves part of a left-out segment's signal overfitted, however little it moves.
         early = (self._passes[members] < 2) & (self._models.left_out[members] != WHOLE_GENOME)
         going_on = ((change >= self._tolerance) | early) & (self._passes[members] < MAX_PASSES)
-        length = np.sqrt(size) + 1e-30
-        self._step[members[going_on & (turn / length < _SWINGING)]] *= _DAMPING
+        length = np.sqrt(move_squares) + 1e-30
+        self._step[members[going_on & (along_last / length < _OSCILLATING)]] *= _DAMPING
         for row in np.flatnonzero(going_on & (self._passes[members] > 2)).tolist():
             self._last_moves[int(members[row])] = moved[row] / float(length[row])
         for run in runs:
-            self._move(members[run], moved[run], size[run], going_on[run])
+            self._move(members[run], moved[run], move_squares[run], going_on[run])
         return members[going_on]
 
     def _measure(self, members: np.ndarray, residuals: Array, moved: Array) -> Array:
@@ -186,24 +212,28 @@ class Coordinator:
         They are the weighted products of: the move with itself; the residual with itself; the move with the last
         move; the move with `Models.lost`; and that with itself. One that does not apply is 0.
         """
-        xp, weights = self._backend.xp, self._weights_of(members)
+        xp = self._backend.xp
+        weights = self._weights_of(members)
         self._take_out_covariates(residuals, weights, members)
         moved -= residuals
-        sums, weighted = xp.zeros((5, len(members)), np.float32), weights * moved
-        sums[0], sums[1] = (weighted * moved).sum(axis=1), (weights * residuals * residuals).sum(axis=1)
+        weighted = weights * moved
+        sums = xp.zeros((5, len(members)), np.float32)
+        sums[0] = (weighted * moved).sum(axis=1)
+        sums[1] = (weights * residuals * residuals).sum(axis=1)
         if self._last_moves.keys() & members.tolist():
             none = xp.zeros(self._n_samples, np.float32)
             last = xp.stack([self._last_moves.pop(model, none) for model in members.tolist()])
             sums[2] = (weighted * last).sum(axis=1)
         if self._models.lost is not None:
             lost = self._rows(self._models.lost, members)
-            sums[3], sums[4] = (weighted * lost).sum(axis=1), (weights * lost * lost).sum(axis=1)
+            sums[3] = (weighted * lost).sum(axis=1)
+            sums[4] = (weights * lost * lost).sum(axis=1)
         return sums
 
-    def _move(self, members: np.ndarray, moved: Array, size: np.ndarray, going_on: np.ndarray) -> None:
+    def _move(self, members: np.ndarray, moved: Array, move_squares: np.ndarray, going_on: np.ndarray) -> None:
         self._taken[members] = 1
         if self._models.outcomes.family.is_logistic and going_on.any():
-            self._taken[members] = np.where(going_on, self._safe_share(members, moved, size), 1)
+            self._taken[members] = np.where(going_on, self._safe_share(members, moved, move_squares), 1)
             moved *= self._backend.to_device(self._taken[members, None], np.float32)
         self._models.predictor[self._backend.to_device(members)] += moved
 
@@ -212,19 +242,21 @@ class Coordinator:
 
         It bends far more where a large effect meets a rare trait.
         """
-        backend, predictor = self._backend, self._rows(self._models.predictor, members)
-        start, direction, share = expit(predictor), moved * (self._weights_of(members) > 0), np.ones(len(members))
-        for _ in range(20):
+        backend = self._backend
+        predictor = self._rows(self._models.predictor, members)
+        start = expit(predictor)
+        direction = moved * (self._weights_of(members) > 0)
+        share = np.ones(len(members))
+        for _ in range(_MAX_BACKTRACKS):
             tried = expit(predictor + backend.to_device(share[:, None], np.float32) * moved)
             too_far = backend.to_host((direction * (tried - start)).sum(axis=1)) > _OVERSHOOT * assumed
             if not too_far.any():
                 break
-            share[too_far] *= 0.7
+            share[too_far] *= _BACKTRACK
         return share
 
     def share_done(self) -> float:
-        """A guess: the change falls about geometrically from 1 to the tolerance."""
-        return float(np.clip(np.log(np.clip(self._change, 1e-9, 1)) / np.log(self._tolerance), 0, 1).mean())
+        return share_converged(self._change, self._tolerance)
 
     def converged(self) -> np.ndarray:
         return self._change < self._tolerance

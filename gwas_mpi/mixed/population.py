@@ -71,20 +71,22 @@ def find_structure(
     with progress.stage("Finding population structure"):
         basis = orthonormal_basis(with_intercept(backend.to_device(covariates)), ones[0])
         saved = checkpoints.kept("components", find_components)
-        distinct, n_dominant = backend.to_device(saved["rows"]), int(saved["dominant"])
+        distinct = backend.to_device(saved["rows"])
+        n_dominant = int(saved["dominant"])
         everyone = make_designs(genotypes, xp.concatenate([basis, distinct]), ones)
     if not any(genotypes.ranks.allgather(everyone.norm.any())):
         raise GwasError("the covariates explain every variant of the model")
     if kinship is None:
         with progress.stage("Finding relatives"):
-            kinship = Kinship(
-                **checkpoints.kept("kinship", lambda: vars(find_relatives(genotypes, everyone, seed, progress)))
-            )
+            saved = checkpoints.kept("kinship", lambda: vars(find_relatives(genotypes, everyone, seed, progress)))
+            kinship = Kinship(**saved)
     with progress.stage("Measuring LD"):
         correlations = block_correlations(genotypes, everyone, progress)
     with progress.stage("Estimating heritability"):
-        about = (genotypes, everyone, correlations, kinship, excluded, seed, progress)
-        saved = checkpoints.kept("moments", lambda: genotype_moments(*about).as_arrays())
+        saved = checkpoints.kept(
+            "moments",
+            lambda: genotype_moments(genotypes, everyone, correlations, kinship, excluded, seed, progress).as_arrays(),
+        )
         moments = Moments.from_arrays(saved, kinship, everyone)
     dense = moments.relatedness > DENSE
     with progress.stage("Separating ancestry by chromosome"):
@@ -98,6 +100,6 @@ def find_structure(
             per_segment = loco_components(genotypes, effects_freed_of_ld(genotypes, components, everyone, correlations))
         if len(components) < len(distinct):
             everyone = make_designs(genotypes, xp.concatenate([basis, components]), ones)
-            del correlations  # there may be no room for both
+            correlations = None  # there may be no room for both
             correlations = block_correlations(genotypes, everyone, progress)
     return PopulationStructure(components, per_segment, everyone, correlations, kinship, moments)

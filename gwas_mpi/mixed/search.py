@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,19 +14,29 @@ from gwas_mpi.mixed.outcomes import Outcomes
 from gwas_mpi.streams import stream
 
 SPARSITIES = (1e-4, 1e-3, 1e-2, 0.05, 0.2, 1.0)
+"""The grid of a quantitative trait, whose h2 starts at its estimate."""
+_FIRST_H2 = (0.05, 0.8)
+"""That estimate is noisy, and may even lie outside 0 to 1, so it is clipped to this range."""
 _BINARY_GRID = [(a, h2) for a in (1e-3, 0.02, 0.4) for h2 in (0.01, 0.25, 0.5, 0.75)]
+"""The estimate of h2 is on the observed scale and the prior's on that of liability, so here the grid covers h2 too."""
 _FIRST_EXPONENT = -0.5
-_EXPONENTS = (-1.0, 0.5)
-_H2 = (0.01, 0.9)
+"""Midway between equal effects per allele, at 0, and equal effects per standard deviation, at -1."""
+_BOUNDS = {"sparsity": (SPARSITIES[0], 1), "exponent": (-1.0, 0.5), "h2": (0.01, 0.9)}
 _TOLERANCE, _GRID_TOLERANCE = 0.1, 0.3
 """The grid has only to find the neighbourhood: its winner goes on, beside its neighbours."""
 _ROUNDS = 4
+"""Of steps after the grid, at most. Each is one more fit."""
 _HELD_OUT = 2000
 """Samples to hold out, if a tenth is fewer: a small cohort holds out up to `_MAX_FOLDS` fifths in turn."""
 _MAX_FOLDS = 3
-Step = tuple[str, bool]
-"""A field of the prior, and whether it goes up."""
-_STEPS = [(name, up) for name in ("sparsity", "exponent", "h2") for up in (False, True)]
+
+
+class Step(NamedTuple):
+    field: str  # of `Prior`
+    up: bool
+
+
+_STEPS = [Step(field, up) for field in _BOUNDS for up in (False, True)]
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,8 @@ def search_priors(
     optimiser: Optimiser, everyone: Designs, outcomes: Outcomes, h2: Sequence[float], seed: int
 ) -> list[ChosenPrior]:
     """For each of `outcomes`. A quantitative trait starts from its `h2`, and a binary one from a grid."""
-    backend, (n_traits, n_samples) = optimiser.genotypes.backend, outcomes.values.shape
+    backend = optimiser.genotypes.backend
+    n_traits, n_samples = outcomes.values.shape
     n_parts, n_folds = _parts_and_folds(n_samples)
     folds = backend.to_device(stream(seed, "folds").permutation(n_samples) % n_parts == np.arange(n_folds)[:, None])
     held_out = (outcomes.curvature[:, None] > 0) & folds
@@ -61,15 +73,17 @@ def search_priors(
 
     trials = {t: _first_priors(outcomes.family.is_logistic, h2[t]) for t in range(n_traits)}
     tried = {(t, prior) for t, priors in trials.items() for prior in priors}
-    best, steps = dict[int, ChosenPrior](), dict[int, list[Step]]()
+    best: dict[int, ChosenPrior] = {}
+    steps: dict[int, list[Step]] = {}  # those that led from a trait's incumbent, its first trial, to the others
     for _ in range(1 + _ROUNDS):
         listed = [(t, prior, fold) for t, priors in trials.items() for prior in priors for fold in range(n_folds)]
         if not listed:
             break
         trait_of, priors, fold_of = zip(*listed, strict=True)
         models = Models.cold(optimiser, outcomes, np.array(trait_of), design[trait_of, fold_of], priors)
-        for model, (t, _, fold) in enumerate(listed if best else ()):
-            models.start_from(model, best[t].models, fold)
+        if best:
+            for model, (t, _, fold) in enumerate(listed):
+                models.start_from(model, best[t].models, fold)
         optimiser.fit(models, designs, _TOLERANCE if best else _GRID_TOLERANCE)
 
         for t, own in list(trials.items()):
@@ -79,12 +93,14 @@ def search_priors(
             gains = _gains(losses, has_incumbent=t in best)
             winner = int(gains.argmax())
             r2 = 1 - float(losses[winner].sum()) / max(null_loss[t], 1e-30)
-            onward = _onward(steps[t], gains[1:]) if t in best else _STEPS
+            onward = _next_steps(steps[t], gains[1:]) if t in best else _STEPS
             best[t] = ChosenPrior(models.take(members[winner]), held_out[t], r2)
-            fresh = {prior: step for step in onward if (t, prior := _moved(own[winner], *step)) not in tried}
+            neighbours = {_neighbour(own[winner], step): step for step in onward}
+            fresh = {prior: step for prior, step in neighbours.items() if (t, prior) not in tried}
             tried.update((t, prior) for prior in fresh)
             # The incumbent goes on too, so that its rivals do not win just by having had more passes.
-            trials[t], steps[t] = [own[winner], *fresh], list(fresh.values())
+            trials[t] = [own[winner], *fresh]
+            steps[t] = list(fresh.values())
             if not fresh:
                 del trials[t]
     return [best[t] for t in range(n_traits)]
@@ -103,14 +119,16 @@ def search_size(n_samples: int) -> tuple[int, int]:
 
 
 def _first_priors(is_logistic: bool, h2: float) -> list[Prior]:
-    grid = _BINARY_GRID if is_logistic else [(a, round(float(np.clip(h2, 0.05, 0.8)), 2)) for a in SPARSITIES]
+    grid = _BINARY_GRID if is_logistic else [(a, round(float(np.clip(h2, *_FIRST_H2)), 2)) for a in SPARSITIES]
     return [Prior(sparsity, _FIRST_EXPONENT, share) for sparsity, share in grid]
 
 
-def _onward(steps: Sequence[Step], gains: np.ndarray) -> list[Step]:
+def _next_steps(steps: Sequence[Step], gains: np.ndarray) -> list[Step]:
     """What to try from a round's winner: the steps that gained, and the exponent's, whose gain theirs may hide."""
     gained = [step for step, gain in zip(steps, gains, strict=True) if gain > 0]
-    return gained + [step for step in _STEPS if step[0] == "exponent" and gained and step[0] not in dict(gained)]
+    if gained and not any(step.field == "exponent" for step in gained):
+        gained += [step for step in _STEPS if step.field == "exponent"]
+    return gained
 
 
 def _gains(losses: Array, has_incumbent: bool) -> np.ndarray:
@@ -124,11 +142,14 @@ def _gains(losses: Array, has_incumbent: bool) -> np.ndarray:
     return on_host(total)
 
 
-def _moved(prior: Prior, name: str, up: bool) -> Prior:
-    odds = prior.h2 / (1 - prior.h2) * (2 if up else 0.5)
-    value, low, high = {
-        "sparsity": (prior.sparsity * (2.5 if up else 0.4), SPARSITIES[0], 1),
-        "exponent": (prior.exponent + (0.5 if up else -0.5), *_EXPONENTS),
-        "h2": (odds / (1 + odds), *_H2),
-    }[name]
-    return replace(prior, **{name: float(f"{min(max(value, low), high):.3g}")})
+def _neighbour(prior: Prior, step: Step) -> Prior:
+    """One step away, and rounded to three digits so that a step back meets the prior that was already tried."""
+    if step.field == "sparsity":
+        value = prior.sparsity * (2.5 if step.up else 0.4)
+    elif step.field == "exponent":
+        value = prior.exponent + (0.5 if step.up else -0.5)
+    else:
+        odds = prior.h2 / (1 - prior.h2) * (2 if step.up else 0.5)
+        value = odds / (1 + odds)
+    low, high = _BOUNDS[step.field]
+    return replace(prior, **{step.field: float(f"{min(max(value, low), high):.3g}")})

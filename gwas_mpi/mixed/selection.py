@@ -16,8 +16,12 @@ MIN_COVERAGE = 0.6
 """The least share of its group's samples that a trait has. Traits share their group's Gram matrices, and above one
 half the rescaled matrix is at least half the trait's own in every direction, so that no update overshoots by 2x."""
 MAX_SEGMENTS = 40
+"""A segment is what one LOCO fit leaves out. Each costs a model a trait, so further chromosomes share segments."""
 _NOT_MODELLED = ("0", "Y", "XY", "MT", "PAR1", "PAR2")
-_HLA = ("6", 28_400_000, 33_500_000)
+_NOT_HUMAN_AUTOSOMES = {*_NOT_MODELLED, "X", "24", "25", "26"}
+"""PLINK numbers Y, XY and MT from 24 to 26."""
+_HLA_START, _HLA_END = 28_400_000, 33_500_000
+"""On chromosome 6. The region's LD reaches beyond the blocks in which LD is measured."""
 
 
 def group_traits(traits: Sequence[Trait]) -> list[tuple[np.ndarray, list[Trait]]]:
@@ -88,15 +92,14 @@ def select_variants(counts: np.ndarray, names: Sequence[str], chromosome: np.nda
     _need_two_chromosomes([names[i] for i in present], "after --model-maf and --model-call-rate there are")
     segment = np.arange(len(present))
     if len(present) > MAX_SEGMENTS:  # an assembly in scaffolds: neighbours are left out together
-        segment = np.unique((np.cumsum(sizes) - sizes // 2 - 1) * MAX_SEGMENTS // len(index), return_inverse=True)[1]
+        middles = np.cumsum(sizes) - sizes // 2 - 1
+        segment = np.unique(middles * MAX_SEGMENTS // len(index), return_inverse=True)[1]
     segment_of = {names[i]: int(s) for i, s in zip(present, segment, strict=True)}
     return Selection(VariantPlan(counts[index], segment[place]), index, segment_of, left)
 
 
 def in_hla(names: Sequence[str], chromosome: np.ndarray, position: np.ndarray) -> np.ndarray:
     """Which variants lie in the HLA region, if the genome has the 22 autosomes of a human one."""
-    if {name for name in names if name not in (*_NOT_MODELLED, "X", "24", "25", "26")} != {
-        str(i + 1) for i in range(22)
-    }:
+    if set(names) - _NOT_HUMAN_AUTOSOMES != {str(i + 1) for i in range(22)}:
         return np.zeros(len(position), bool)
-    return (chromosome == list(names).index(_HLA[0])) & (position >= _HLA[1]) & (position <= _HLA[2])
+    return (chromosome == list(names).index("6")) & (position >= _HLA_START) & (position <= _HLA_END)

@@ -19,7 +19,7 @@ from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays, Checkpoints, Loop, with_prefix, without_prefix
 from gwas_mpi.core.covariates import project_out
 from gwas_mpi.core.designs import Designs
-from gwas_mpi.mixed.models import Models
+from gwas_mpi.mixed.models import Models, share_converged
 from gwas_mpi.mixed.trainer import Trainer
 from gwas_mpi.progress import Progress
 from gwas_mpi.streams import stream
@@ -30,6 +30,8 @@ _RATE = 0.08
 """The share of its natural gradient that a parameter moves in one step."""
 _PATIENCE = 4
 """Epochs without a new least change, after which a model's rate is cut."""
+_RATE_CUT, _LEAST_RATE = 0.7, 0.1
+"""The factor of each cut, and the share of the first rate that always remains."""
 
 
 class StochasticAscent:
@@ -37,7 +39,9 @@ class StochasticAscent:
     checkpoints = Checkpoints()
 
     def __init__(self, genotypes: GenotypeOperator, seed: int, progress: Progress) -> None:
-        self.genotypes, self._seed, self._progress = genotypes, seed, progress
+        self.genotypes = genotypes
+        self._seed = seed
+        self._progress = progress
         n_chunks = padded(genotypes.n_samples) // CHUNK
         edges = CHUNK * np.unique(np.arange(N_BATCHES + 1) * n_chunks // N_BATCHES)
         order = stream(seed, "batches").permutation(len(edges) - 1)
@@ -51,46 +55,56 @@ class StochasticAscent:
     def _fit(self, models: Models, designs: Designs, tolerance: float, loop: Loop) -> None:
         genotypes = self.genotypes
         offsets = models.predictor - adjusted_product(genotypes, designs, models.design, models.effects)
-        fit, key = Trainer(genotypes, models, designs, offsets), int(stream(self._seed, "draws").integers(2**31))
-        members, rate = np.arange(len(models)), np.ones(len(models))
-        least, stale = np.full(len(models), np.inf), np.zeros(len(models), int)
+        trainer = Trainer(genotypes, models, designs, offsets)
+        key = int(stream(self._seed, "draws").integers(2**31))
+        epoch = 0
+        members = np.arange(len(models))
+        rate = np.ones(len(models))
+        least = np.full(len(models), np.inf)  # change so far
+        stale = np.zeros(len(models), int)  # epochs since then
         # Adam divides by the gradient's noise, which is about this in the units of the parameters, plus 1.
         adam_rate = _RATE * (np.sqrt(len(self.batches) - 1) + 1)
         n_rounds = N_BATCHES // len(self.batches)  # a tiny cohort has fewer batches, and repeats them
-        epoch, on_host = 0, {"rate": rate, "least": least, "stale": stale, "converged": models.converged}
+        on_host = {"rate": rate, "least": least, "stale": stale, "converged": models.converged}
         on_device = {"offsets": offsets, "effects": models.effects, "latent": models.latent}
-        if saved := loop.resumed:
-            epoch, members = int(saved["epoch"]), saved["members"]
-            fit.restore(without_prefix("trainer", saved), members)
-            for name, array in (on_host | on_device).items():
-                array[:] = saved[name] if name in on_host else genotypes.backend.to_device(saved[name])
+        saved = loop.resumed
+        if saved:
+            epoch = int(saved["epoch"])
+            members = saved["members"]
+            trainer.restore(without_prefix("trainer", saved), members)
+            for name, array in on_host.items():
+                array[:] = saved[name]
+            for name, array in on_device.items():
+                array[:] = genotypes.backend.to_device(saved[name])
 
         def state() -> Arrays:
             arrays = on_host | {name: genotypes.backend.to_host(array) for name, array in on_device.items()}
-            return arrays | {"epoch": epoch, "members": members} | with_prefix("trainer", fit.snapshot())
+            return arrays | {"epoch": epoch, "members": members} | with_prefix("trainer", trainer.snapshot())
 
         while len(members):
-            change = fit.epoch(self.batches * n_rounds, len(self.batches), adam_rate * rate[members], key)
+            change = trainer.epoch(self.batches * n_rounds, len(self.batches), adam_rate * rate[members], key)
             # An epoch covers about half of the way that is left.
             change = genotypes.ranks.broadcast(2 * change / rate[members])
             stale[members] = np.where(change < least[members], 0, stale[members] + 1)
             least[members] = np.minimum(least[members], change)
             stalled = members[stale[members] >= _PATIENCE]
-            rate[stalled], stale[stalled], least[stalled] = np.maximum(0.7 * rate[stalled], 0.1), 0, np.inf
+            rate[stalled] = np.maximum(_RATE_CUT * rate[stalled], _LEAST_RATE)
+            stale[stalled] = 0
+            least[stalled] = np.inf
             models.converged[members] = change < tolerance
             done = models.converged[members] | (epoch == MAX_EPOCHS - 1)
-            self._progress.update(np.clip(np.log(np.clip(least, 1e-9, 1)) / np.log(tolerance), 0, 1).mean(), 1)
+            self._progress.update(share_converged(least, tolerance), 1)
             if done.any():
                 finished = members[done]
-                models.effects[finished], models.latent[finished], offsets[finished] = fit.release(done)
+                models.effects[finished], models.latent[finished], offsets[finished] = trainer.release(done)
                 members = members[~done]
             epoch += 1
             loop.turn(state)
         loop.finish(state, sum(array.nbytes for array in on_device.values()))
         predictors = offsets + adjusted_product(genotypes, designs, models.design, models.effects)
         for model, (outcome, design) in enumerate(zip(models.outcome, models.design, strict=True)):
-            basis, weights = designs.basis(design), designs.weights[design]
-            models.predictor[model] = models.outcomes.refit(outcome, predictors[model], basis, weights)
+            basis = designs.basis(design)
+            models.predictor[model] = models.outcomes.refit(outcome, predictors[model], basis, designs.weights[design])
 
 
 def adjusted_product(genotypes: GenotypeOperator, designs: Designs, design: np.ndarray, effects: Array) -> Array:

@@ -12,19 +12,25 @@ from gwas_mpi.core.designs import Designs
 from gwas_mpi.mixed.models import Models
 
 _PRECISION = 0.005
+"""The rounding step of the residuals, relative to a typical one."""
 
 
 class Trainer:
     """The state of the models that are still being fitted, on the device."""
 
     def __init__(self, genotypes: GenotypeOperator, models: Models, designs: Designs, offsets: Array) -> None:
-        backend, xp, plan = genotypes.backend, genotypes.backend.xp, genotypes.plan
-        self._genotypes, self._outcomes = genotypes, models.outcomes
+        backend, xp = genotypes.backend, genotypes.backend.xp
+        plan = genotypes.plan
+        self._genotypes = genotypes
+        self._is_logistic = models.outcomes.family.is_logistic
+        # Only the models' descriptions are kept, so that `take` copies nothing large.
         self._models = replace(
             models, effects=models.effects[:, :0], latent=models.latent[:, :0], predictor=offsets[:, :0]
         )
-        self._values, self._masks = backend.to_padded(models.outcomes.values), backend.to_padded(designs.weights > 0)
-        self._weights, self._covariates = backend.to_padded(designs.weights), backend.to_padded(designs.covariates)
+        self._values = backend.to_padded(models.outcomes.values)
+        self._masks = backend.to_padded(designs.weights > 0)
+        self._weights = backend.to_padded(designs.weights)
+        self._covariates = backend.to_padded(designs.covariates)
         self._whiteners = backend.to_device(designs.whiteners, np.float32)
         self._loadings = designs.loadings
         self._slabs = [
@@ -35,13 +41,15 @@ class Trainer:
         # X^2 is the same packed matrix under other tables. They are coarse, so each variant is rescaled to its norm.
         squares = (plan.tables[genotypes.shard] / UNIT - genotypes.mean[:, None]) ** 2
         self._squares = backend.to_device(np.rint(2 * UNIT * squares / squares.max(axis=1, keepdims=True)), np.uint8)
-        totals = self._transposed(self._squares, None, self._weights, 2, 0)
+        totals = self._dot(self._squares, None, self._weights, n_slices=2, first_sample=0)
         self._inverse_norm = backend.to_device((designs.norm > 0) / np.maximum(designs.norm, 1e-12))
         self._square_scale = (totals > 0) / xp.maximum(totals, 1e-12)
 
-        priors, ratio = models.kernel_priors(plan), designs.norm[models.design] ** 2
+        priors = models.kernel_priors(plan)
+        ratio = designs.norm[models.design] ** 2
         for row, (_, slab, exponent, noise), left_out in zip(ratio, priors, models.left_out, strict=True):
-            row *= slab / noise * plan.variance[genotypes.shard] ** exponent * (genotypes.segment != left_out)
+            row *= slab / noise * plan.variance[genotypes.shard] ** exponent
+            row[genotypes.segment == left_out] = 0
         self.state = AdamState(
             centre=models.latent.copy(),
             precision=xp.ones(ratio.shape, np.float32),
@@ -52,20 +60,24 @@ class Trainer:
             variance=xp.zeros(ratio.shape, np.float32),
         )
         zeros = xp.zeros(ratio.shape, np.float32)
-        backend.adam_step(self.state, zeros, zeros, xp.zeros(len(models), np.float32), 0)
-        self._n_steps, self._offsets = 0, backend.to_padded(offsets)
-        self._last, self._averages = xp.zeros(self._offsets.shape, np.float32), [zeros, zeros]
+        backend.adam_step(self.state, zeros, zeros, xp.zeros(len(models), np.float32), step=0)
+        self._n_steps = 0
+        self._offsets = backend.to_padded(offsets)
+        self._last = xp.zeros(self._offsets.shape, np.float32)  # the predictors of the last epoch
+        self._average_mean = self._average_centre = zeros
 
     def _of_design(self, array: Array) -> Array:
         return array[self._genotypes.backend.to_device(self._models.design)]
 
     def _by_design(self) -> list[tuple[int, Array]]:
-        design, backend = self._models.design, self._genotypes.backend
-        return [(d, backend.to_device(np.flatnonzero(design == d))) for d in np.unique(design).tolist()]
+        design = self._models.design
+        return [(d, self._genotypes.backend.to_device(np.flatnonzero(design == d))) for d in np.unique(design).tolist()]
 
-    def _transposed(self, tables: Array, centre: Array | None, rows: Array, n_slices: int, first_sample: int) -> Array:
+    def _dot(self, tables: Array, centre: Array | None, rows: Array, n_slices: int, first_sample: int) -> Array:
+        """rows @ (X - centre), with X read through `tables`, on the samples from `first_sample` on."""
         genotypes, backend = self._genotypes, self._genotypes.backend
-        digits, out = backend.to_digits(rows, n_slices), backend.empty((len(rows), genotypes.n_variants), np.float32)
+        digits = backend.to_digits(rows, n_slices)
+        out = backend.empty((len(rows), genotypes.n_variants), np.float32)
         for slab, codes in zip(self._slabs, genotypes.rows.each(self._slabs), strict=True):
             part = None if centre is None else centre[slab]
             out[:, slab] = backend.dot(codes, tables[slab], digits, part, first_sample)
@@ -73,14 +85,15 @@ class Trainer:
 
     def predict(self, batch: slice) -> tuple[Array, Array]:
         """The mean and variance of each model's predictor on a batch, without the offsets."""
-        genotypes, backend, xp = self._genotypes, self._genotypes.backend, self._genotypes.backend.xp
+        genotypes = self._genotypes
+        backend, xp = genotypes.backend, genotypes.backend.xp
         effects = self.state.mean * self._of_design(self._inverse_norm)
         spread = self.state.variance * self._of_design(self._square_scale)
         out = xp.zeros((2, len(effects), batch.stop - batch.start), np.float32)
         for slab, codes in zip(self._slabs, genotypes.rows.each(self._slabs), strict=True):
             centre = genotypes.centre[slab]
             backend.add_product(codes, genotypes.tables[slab], centre, effects[:, slab] / UNIT, 2, out[0], batch.start)
-            if self._outcomes.family.is_logistic:  # otherwise the variance cancels within each antithetic pair
+            if self._is_logistic:  # otherwise the variance cancels within each antithetic pair
                 backend.add_product(codes, self._squares[slab], 0 * centre, spread[:, slab], 2, out[1], batch.start)
         for d, own in self._by_design():
             out[0][own] -= effects[own] @ self._loadings[d].T @ self._whiteners[d] @ self._covariates[:, batch]
@@ -90,78 +103,84 @@ class Trainer:
     def gradients(self, batch: slice, mean: Array, variance: Array, key: int) -> tuple[Array, Array, Array, Array]:
         """One draw's residuals [n_models, batch] and their loadings on the covariates; and, per unit of each variant's
         norm, the gradient and the curvature of the batch's log-likelihood, times the residual variance."""
-        backend, xp, models = self._genotypes.backend, self._genotypes.backend.xp, self._models
+        genotypes = self._genotypes
+        backend, xp = genotypes.backend, genotypes.backend.xp
+        models = self._models
         # Rivals in the search, and a fit and its twin, share their draws, so that their differences are not luck.
-        index = np.column_stack([models.outcome, models.design, models.left_out])
-        about = (
+        index = backend.to_device(np.column_stack([models.outcome, models.design, models.left_out]), np.int32)
+        residuals, curvatures = backend.draw_gradients(
+            mean + self._offsets[:, batch],
+            variance,
             self._values,
             self._masks,
-            backend.to_device(index, np.int32),
+            index,
             batch.start,
             key,
-            self._outcomes.family.is_logistic,
+            self._is_logistic,
         )
-        residuals, curvatures = backend.draw_gradients(mean + self._offsets[:, batch], variance, *about)
-        gradient = (
-            self._transposed(self._genotypes.tables, self._genotypes.centre, residuals, self._n_slices, batch.start)
-            / UNIT
-        )
+        gradient = self._dot(genotypes.tables, genotypes.centre, residuals, self._n_slices, batch.start) / UNIT
         loadings = xp.zeros((len(models), len(self._covariates)), np.float32)
         for d, own in self._by_design():
             loadings[own] = residuals[own] @ self._covariates[:, batch].T @ self._whiteners[d].T
             gradient[own] -= loadings[own] @ self._loadings[d]
         gradient *= self._of_design(self._inverse_norm)
-        curvature = self._transposed(self._squares, None, curvatures, 1, batch.start)
+        curvature = self._dot(self._squares, None, curvatures, n_slices=1, first_sample=batch.start)
         return residuals, loadings, gradient, curvature * self._of_design(self._square_scale)
 
     def epoch(self, batches: list[slice], n_batches: int, rate: np.ndarray, key: int) -> np.ndarray:
         """Steps through `batches`, of which `n_batches` cover the samples. Returns each model's relative change."""
         backend, xp = self._genotypes.backend, self._genotypes.backend.xp
-        on_device, weights = backend.to_device(rate, np.float32), self._of_design(self._weights)
-        now, misfit = xp.zeros(self._last.shape, np.float32), xp.zeros(len(rate))
-        pull = xp.zeros((len(rate), len(self._covariates)), np.float32)
-        self._averages = [xp.zeros(self.state.mean.shape, np.float32) for _ in range(2)]
+        device_rate = backend.to_device(rate, np.float32)
+        weights = self._of_design(self._weights)
+        predictors = xp.zeros(self._last.shape, np.float32)
+        residual_squares = xp.zeros(len(rate))
+        covariate_scores = xp.zeros((len(rate), len(self._covariates)), np.float32)
+        self._average_mean = xp.zeros(self.state.mean.shape, np.float32)
+        self._average_centre = xp.zeros(self.state.mean.shape, np.float32)
         for batch in batches:
             mean, variance = self.predict(batch)
             residuals, loadings, gradient, curvature = self.gradients(batch, mean, variance, key)
             self._n_steps += 1
-            backend.adam_step(self.state, n_batches * gradient, n_batches * curvature, on_device, self._n_steps)
-            now[:, batch] = mean + self._offsets[:, batch]
-            misfit += (residuals * residuals / xp.maximum(weights[:, batch], 1e-12)).sum(axis=1)
-            pull += loadings
-            for average, value in zip(self._averages, (self.state.mean, self.state.centre), strict=True):
-                average += value / len(batches)
+            backend.adam_step(self.state, n_batches * gradient, n_batches * curvature, device_rate, self._n_steps)
+            predictors[:, batch] = mean + self._offsets[:, batch]
+            residual_squares += (residuals * residuals / xp.maximum(weights[:, batch], 1e-12)).sum(axis=1)
+            covariate_scores += loadings
+            self._average_mean += self.state.mean / len(batches)
+            self._average_centre += self.state.centre / len(batches)
         # The covariates have no prior, and take half a Newton step an epoch.
+        step = n_batches / len(batches) / 2
         for d, own in self._by_design():
-            self._offsets[own] += pull[own] @ self._whiteners[d] @ self._covariates * (n_batches / len(batches) / 2)
-        moved, self._last = now - self._last, now
-        if self._n_steps == len(batches):
+            self._offsets[own] += covariate_scores[own] @ self._whiteners[d] @ self._covariates * step
+        moved = predictors - self._last
+        self._last = predictors
+        if self._n_steps == len(batches):  # the first epoch has none to compare with
             return np.full(len(rate), np.inf)
-        ratio = (weights * moved * moved).sum(axis=1) / xp.maximum(misfit, 1e-30) * (len(batches) / n_batches)
+        ratio = (weights * moved * moved).sum(axis=1) / xp.maximum(residual_squares, 1e-30) * (len(batches) / n_batches)
         return np.sqrt(backend.to_host(ratio))
 
     def snapshot(self) -> Arrays:
         arrays = self.state._asdict() | {"offsets": self._offsets, "last": self._last}
-        return {name: self._genotypes.backend.to_host(array) for name, array in arrays.items()} | {
-            "steps": self._n_steps
-        }
+        arrays = {name: self._genotypes.backend.to_host(array) for name, array in arrays.items()}
+        return arrays | {"steps": self._n_steps}
 
     def restore(self, saved: Arrays, members: np.ndarray) -> None:
         """From a `snapshot` taken when these of the models were left."""
         put = self._genotypes.backend.to_device
-        self.state, self._models = (
-            AdamState(*(put(saved[name]) for name in AdamState._fields)),
-            self._models.take(members),
-        )
-        self._offsets, self._last, self._n_steps = put(saved["offsets"]), put(saved["last"]), int(saved["steps"])
+        self.state = AdamState(*(put(saved[name]) for name in AdamState._fields))
+        self._models = self._models.take(members)
+        self._offsets = put(saved["offsets"])
+        self._last = put(saved["last"])
+        self._n_steps = int(saved["steps"])
 
     def release(self, done: np.ndarray) -> tuple[Array, Array, Array]:
         """Drops the models that are `done`, and returns their effects, latent centres and offsets."""
-        backend, n_samples = self._genotypes.backend, self._genotypes.n_samples
-        gone, kept = backend.to_device(np.flatnonzero(done)), backend.to_device(np.flatnonzero(~done))
-        results = (self._averages[0] * self._of_design(self._inverse_norm), self._averages[1], self._offsets)
-        effects, centre, offsets = (array[gone] for array in results)
+        backend = self._genotypes.backend
+        gone = backend.to_device(np.flatnonzero(done))
+        kept = backend.to_device(np.flatnonzero(~done))
+        effects = (self._average_mean * self._of_design(self._inverse_norm))[gone]
+        offsets = self._offsets[gone][:, : self._genotypes.n_samples]
         self.state = AdamState(*(array[kept] for array in self.state))
-        self._offsets, self._last = self._offsets[kept], self._last[kept]
+        self._offsets = self._offsets[kept]
+        self._last = self._last[kept]
         self._models = self._models.take(np.flatnonzero(~done))
-        return effects, centre, offsets[:, :n_samples]
+        return effects, self._average_centre[gone], offsets
