@@ -12,6 +12,8 @@ LEAST_LEFT = 1e-3
 """A variant has no effect or test if the covariates leave less than this share of its variance."""
 _COLLINEAR = 1e-9
 """A covariate is dropped when the earlier ones leave less than this share of its variance."""
+_ROUNDING = 1e-22
+"""A covariate whose variance is under this share of its squared mean is constant, but for rounding."""
 
 
 def with_intercept(covariates: Array) -> Array:
@@ -25,14 +27,13 @@ def whitener(covariates: Array, weights: Array) -> tuple[np.ndarray, np.ndarray]
     The first covariate must be constant. Also returns which were kept: those not constant or collinear with earlier
     ones, among the samples of non-zero weight.
     """
-    n, total = len(covariates), weights.sum()
-    centre = covariates @ weights / total
+    centre = covariates @ weights / weights.sum()
     means = on_host(centre).copy()
     centre[0] = 0
-    centring = np.eye(n)
+    centring = np.eye(len(covariates))
     centring[1:, 0] = -means[1:] / means[0]
     gram = _gram(covariates, weights, centre)
-    rounding = 1e-22 * gram[0, 0] * (means / means[0]) ** 2
+    rounding = _ROUNDING * gram[0, 0] * (means / means[0]) ** 2
     transform, kept = _gram_schmidt(gram, np.maximum(_COLLINEAR * np.diag(gram), rounding))
     return transform @ centring, kept
 
@@ -48,15 +49,18 @@ def _gram(rows: Array, weights: Array, centre: Array | None = None) -> np.ndarra
 
 
 def _gram_schmidt(gram: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`whitener`'s results, from a Gram matrix. A row is kept if its squared length is left above its `floor`."""
     n = len(gram)
-    transform, kept = np.zeros((n, n)), np.zeros(n, bool)
+    transform = np.zeros((n, n))
+    kept = np.zeros(n, bool)
     for i in range(n):
         row = np.eye(1, n, i)[0]
         for _ in range(2):  # the second round removes what rounding left
             row -= transform[:i].T @ (transform[:i] @ (gram @ row))
         left = row @ gram @ row
         if left > floor[i]:
-            transform[i], kept[i] = row / np.sqrt(left), True
+            transform[i] = row / np.sqrt(left)
+            kept[i] = True
     return transform[kept], kept
 
 
@@ -75,7 +79,8 @@ def further_basis(basis: Array, rows: Array, weights: Array) -> Array:
     if not len(rows):
         return basis[:0]
     rows = rows.astype(float)
-    floor, rows = _COLLINEAR * (rows**2 @ weights), project_out(rows, basis, weights)
+    floor = _COLLINEAR * (rows**2 @ weights)
+    rows = project_out(rows, basis, weights)
     return transformed(_gram_schmidt(_gram(rows, weights), on_host(floor))[0], rows)
 
 
@@ -83,7 +88,9 @@ def project_out(rows: Array, basis: Array, weights: Array | None = None) -> Arra
     """`rows` less their weighted least-squares fit on a `basis` that is orthonormal under `weights`."""
     if weights is None:
         loadings = rows @ basis.T
+    elif rows.size <= basis.size:  # the smaller of the two takes the weights
+        loadings = (rows * weights) @ basis.T
     else:
-        loadings = (rows * weights) @ basis.T if rows.size <= basis.size else rows @ (basis * weights).T
+        loadings = rows @ (basis * weights).T
     fit = loadings @ basis
     return namespace(rows).subtract(rows, fit, out=fit)

@@ -42,7 +42,8 @@ class Designs:
 
 def make_designs(genotypes: GenotypeOperator, covariates: Array, weights: Array) -> Designs:
     backend, xp = genotypes.backend, genotypes.backend.xp
-    covariates, weights = backend.to_device(covariates, float), backend.to_device(weights, float)
+    covariates = backend.to_device(covariates, float)
+    weights = backend.to_device(weights, float)
     n_designs, n_covariates = len(weights), len(covariates)
     whiteners = np.zeros((n_designs, n_covariates, n_covariates))
     for d, transform in enumerate(backend.map(lambda d: whitener(covariates, weights[d])[0], range(n_designs))):
@@ -51,12 +52,13 @@ def make_designs(genotypes: GenotypeOperator, covariates: Array, weights: Array)
     norm = np.empty((n_designs, genotypes.n_variants), np.float32)
     n_samples = xp.count_nonzero(weights, axis=1)
     n_together = max(1, ROWS_A_PASS // n_covariates)
-    for run in (slice(start, start + n_together) for start in range(0, n_designs, n_together)):
+    for start in range(0, n_designs, n_together):
+        run = slice(start, start + n_together)
         loadings[run] = _loadings(genotypes, covariates, weights[run], whiteners[run])
         totals = weights[run].sum(axis=1, keepdims=True)
         squares = genotypes.dot_squares(weights[run], loadings[run, 0] * xp.sqrt(totals))
         left = squares - xp.square(loadings[run]).sum(axis=1)
-        one_carrier = totals / n_samples[run, None]
+        one_carrier = totals / n_samples[run, None]  # about the sum of squares that a singleton has
         is_usable = (left > LEAST_LEFT * squares) & (left > one_carrier / 4)
         norm[run] = backend.to_host(xp.sqrt(xp.where(is_usable, left, 0)).astype(np.float32))
     return Designs(covariates, weights, loadings, whiteners, norm, backend.to_host(n_samples))
@@ -77,7 +79,8 @@ def _loadings(genotypes: GenotypeOperator, covariates: Array, weights: Array, wh
 
 def designs_for(genotypes: GenotypeOperator, everyone: Designs, weights: Array) -> tuple[Designs, np.ndarray]:
     """One design for each distinct row of float32 `weights` [..., n_samples], and which one each row has."""
-    backend, rows = genotypes.backend, weights.reshape(-1, weights.shape[-1])
+    backend = genotypes.backend
+    rows = weights.reshape(-1, weights.shape[-1])
     if (rows == 1).all():
         return everyone, np.zeros(weights.shape[:-1], int)
     # Rows are told apart by a hash of their bits, so that they need not leave the device.

@@ -9,7 +9,7 @@ from gwas_mpi.jit import kernel
 
 @kernel
 def _normal(z: float) -> float:
-    if z > 30:
+    if z > 30:  # erfc would soon underflow, and its asymptotic series takes over
         w = 1 / z**2
         return (z**2 / 2 - math.log(math.sqrt(2 * w / math.pi) * (1 - w + 3 * w**2))) / math.log(10)
     return abs(math.log10(math.erfc(z / math.sqrt(2))))
@@ -30,13 +30,16 @@ def student_tails(t: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     for i in range(len(t)):
         d = degrees[i]
         if t[i] > 6:  # the incomplete beta function, as a series in d / t^2
-            w, a, series = d / t[i] ** 2, d / 2, 1.0
+            w = d / t[i] ** 2
+            a = d / 2
+            series = 1.0
             for k in range(6, 0, -1):
                 series = 1 - series * w * (k - 0.5) / (a + k)
             log_p = math.lgamma(a + 0.5) - math.lgamma(a + 1) - a * math.log1p(1 / w)
             out[i] = -(log_p + math.log(series * math.sqrt((1 + w) / math.pi))) / math.log(10)
         else:  # Hill's normal deviate (1970)
-            y, b = (d - 0.5) * math.log1p(t[i] ** 2 / d), 48 * (d - 0.5) ** 2
+            y = (d - 0.5) * math.log1p(t[i] ** 2 / d)
+            b = 48 * (d - 0.5) ** 2
             shift = y + 3 - (((0.4 * y + 3.3) * y + 24) * y + 85.5) / (0.8 * y**2 + 100 + b)
             out[i] = _normal(math.sqrt(y) * (1 + shift / b))
     return out

@@ -34,7 +34,8 @@ class Kinship:
 
     def between(self, row: np.ndarray) -> np.ndarray:
         """row @ K, without the diagonal."""
-        (first, second), n = self.pairs.T, len(self.diagonal)
+        first, second = self.pairs.T
+        n = len(self.diagonal)
         return np.bincount(first, self.values * row[second], n) + np.bincount(second, self.values * row[first], n)
 
     def variance_ratio(self, residual: Array, observed: Array) -> Array:

@@ -10,11 +10,19 @@ from gwas_mpi.backend.layout import Array
 from gwas_mpi.core.covariates import transformed
 
 _MAX_STEPS = 50
+_MAX_LOG_ODDS = 30
+"""Keeps exp finite in float32, and a float64 probability strictly between 0 and 1."""
+_RIDGE = 1e-13
+"""Of the Hessian's trace. It keeps the Hessian invertible where the covariates separate samples."""
+_LAST_DECREMENT = 1e-5
+"""A step is the last if it promises to lower the deviance by less."""
+_LAST_STEP = 3e-3
+"""Or if it moves no sample's log odds by this much: so short a step leaves an error of at most half its square."""
 
 
 def expit(predictor: Array) -> Array:
     xp = namespace(predictor)
-    return 1 / (1 + xp.exp(-xp.clip(predictor, -30, 30)))
+    return 1 / (1 + xp.exp(-xp.clip(predictor, -_MAX_LOG_ODDS, _MAX_LOG_ODDS)))
 
 
 def log_loss(outcome: Array, predictor: Array) -> Array:
@@ -29,26 +37,31 @@ def fit_logistic(outcome: Array, offset: Array, basis: Array, observed: Array) -
     Samples that the covariates separate end with a probability of practically 0 or 1, and so with no weight.
     """
     xp = namespace(offset)
-    outcome, predictor, kept = xp.where(observed, outcome, 0), offset.astype(np.float64), observed.astype(np.float64)
+    outcome = xp.where(observed, outcome, 0)
+    predictor = offset.astype(np.float64)
+    kept = observed.astype(np.float64)
     loss, gradient, hessian = _expansion(outcome, predictor, basis, kept)
     for _ in range(_MAX_STEPS):
-        direction = np.linalg.solve(hessian + 1e-13 * np.trace(hessian) * np.eye(len(basis)), gradient)
+        direction = np.linalg.solve(hessian + _RIDGE * np.trace(hessian) * np.eye(len(basis)), gradient)
         step = transformed(direction, basis)
-        # So short a step leaves an error of at most half its square.
-        if direction @ gradient < 1e-5 or xp.abs(step).max() < 3e-3:
+        if direction @ gradient < _LAST_DECREMENT or xp.abs(step).max() < _LAST_STEP:
             return predictor + step
-        while (tried := _expansion(outcome, predictor + step, basis, kept))[0] > loss * (1 + 1e-12) + 1e-9:
+        highest = loss * (1 + 1e-12) + 1e-9  # allows for rounding
+        loss, gradient, hessian = _expansion(outcome, predictor + step, basis, kept)
+        while loss > highest:
             step /= 2
-        predictor, (loss, gradient, hessian) = predictor + step, tried
+            loss, gradient, hessian = _expansion(outcome, predictor + step, basis, kept)
+        predictor = predictor + step
     return predictor
 
 
 def _expansion(outcome: Array, predictor: Array, basis: Array, kept: Array) -> tuple[float, np.ndarray, np.ndarray]:
     """The loss, minus its gradient, and its Hessian; on the host."""
-    xp, n = namespace(basis), len(basis)
-    sums = xp.zeros((n + 2, n))  # all three, so that one copy brings them from a GPU
+    xp = namespace(basis)
+    sums = xp.zeros((len(basis) + 2, len(basis)))  # all three, so that one copy brings them from a GPU
     for run in cached_runs(basis[:4]):
-        p, y = expit(predictor[run]), outcome[run]
+        p = expit(predictor[run])
+        y = outcome[run]
         scaled = basis[:, run] * xp.sqrt(p * (1 - p) * kept[run])
         sums[0] += log_loss(y, predictor[run]) @ kept[run]
         sums[1] += basis[:, run] @ ((y - p) * kept[run])
