@@ -13,6 +13,9 @@ from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane
 from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array
 from gwas_mpi.core.covariates import LEAST_LEFT
 
+_CONSTANT = 1e-6
+"""A variant with no more than this centred sum of squares does not vary, but for rounding."""
+
 
 class Batch(ABC):
     """Attributes that describe samples are [n_sets, n_variants].
@@ -25,24 +28,30 @@ class Batch(ABC):
     genotypes: np.ndarray
     """The packed codes or the levels, on the host."""
 
-    def _describe(self, sets: SampleSets, called: np.ndarray, total: np.ndarray, hets: np.ndarray) -> np.ndarray:
+    def _count_alleles(self, sets: SampleSets, called: np.ndarray, total: np.ndarray, hets: np.ndarray) -> np.ndarray:
         """From the sums of ALT and of heterozygotes in `sets.tallied`. Returns how many samples have one copy."""
-        n = len(sets.masks)
-        self.called, alleles, alt, single = called[:n], 2.0 * called[:n], total[:n], np.zeros(called[:n].shape)
-        if len(called) > n:
-            # Pseudoautosomal variants are often listed on X, so a variant must show that these samples are haploid.
-            n_called, dosage, n_hets = (sums[n:].sum(axis=0) for sums in (called, total, hets))
-            haploid = n_hets <= dosage * (2 * n_called - dosage) / np.maximum(4 * n_called, 1)
-            single = called[n:] * haploid
-            alleles, alt = alleles - single, alt - total[n:] * haploid / 2
+        n_sets = len(sets.masks)
+        self.called = called[:n_sets]
+        alleles = 2.0 * self.called
+        alt = total[:n_sets]
+        n_haploid = np.zeros(self.called.shape)
+        if len(called) > n_sets:
+            # Pseudoautosomal variants are often listed on X, so a variant must show that these samples are haploid:
+            # by having at most half of the heterozygotes that Hardy-Weinberg equilibrium would give them.
+            n_called, dosage, n_hets = (sums[n_sets:].sum(axis=0) for sums in (called, total, hets))
+            is_haploid = n_hets <= dosage * (2 * n_called - dosage) / np.maximum(4 * n_called, 1)
+            n_haploid = np.where(is_haploid, called[n_sets:], 0)
+            alleles = alleles - n_haploid
+            alt = alt - np.where(is_haploid, total[n_sets:], 0) / 2
         self.frequency = alt / np.where(alleles > 0, alleles, np.nan)
         self.minor_count = np.minimum(alt, alleles - alt)
-        return single
+        return n_haploid
 
-    def _code(self, top: int, total: np.ndarray, squares: np.ndarray) -> None:
-        """From the sums of the coded variant, which runs from 0 to `top`, and of its square."""
+    def _orient(self, top: int, total: np.ndarray, squares: np.ndarray) -> None:
+        """Chooses x, from the sums of the coded variant, which runs from 0 to `top`, and of its square."""
         mean = total / np.maximum(self.called, 1)
-        self.top, self.squares = top, np.maximum(squares - total * mean, 0)
+        self.top = top
+        self.squares = np.maximum(squares - total * mean, 0)
         """The centred sum of squares."""
         self.flipped = 2 * total.sum(axis=0) > top * self.called.sum(axis=0)
         self.sign = np.where(self.flipped, -1, 1)
@@ -51,9 +60,15 @@ class Batch(ABC):
 
     def results(self, set_of: np.ndarray, beta: np.ndarray, error: np.ndarray, **more: Any) -> Associations:
         """Of traits that have the samples of these sets, from their effects of x."""
-        info = None if self.info is None else self.info[set_of]
-        described = (self.frequency[set_of], self.called[set_of], self.minor_count[set_of])
-        return Associations(beta * self.sign, error, *described, info, **more)
+        return Associations(
+            beta=beta * self.sign,
+            standard_error=error,
+            frequency=self.frequency[set_of],
+            n=self.called[set_of],
+            minor_count=self.minor_count[set_of],
+            info=None if self.info is None else self.info[set_of],
+            **more,
+        )
 
     @abstractmethod
     def dot(self, columns: Columns) -> np.ndarray:
@@ -68,10 +83,13 @@ class VariantBatch(Batch):
     """Of packed hard calls."""
 
     def __init__(self, backend: Backend, codes: np.ndarray, bundle: Bundle) -> None:
-        self.genotypes, self._powers, sets, n_sets = codes, bundle.powers, bundle.sets, len(bundle.sets.masks)
-        on_device, (top, middle) = backend.to_device(codes), CODED_VALUES[sets.coding.mode]
+        self.genotypes = codes
+        self._powers = bundle.powers
+        sets = bundle.sets
+        n_sets = len(sets.masks)
+        on_device = backend.to_device(codes)
         counts = backend.count_codes(on_device, sets.packed)
-        # The device chooses x as `_code` will, and a GPU takes missing calls for granted, so that it need not be asked.
+        # The device chooses x as `_orient` will, and a GPU assumes missing calls, so that it need not be asked.
         plain, mirrored, uncalled = sets.tables_on_device
         totals = (counts[:n_sets].sum(axis=0)[:, None] * sets.tables_on_device[:2]).sum(axis=2)
         tables = backend.xp.where(totals[:, :1] > totals[:, 1:], mirrored, plain)
@@ -86,9 +104,10 @@ class VariantBatch(Batch):
         self._missing = dict(zip(self._powers, products[len(self._powers) :], strict=False))
 
         hom, het = counts[..., HOM_ALT], counts[..., HET]
-        self._describe(sets, sets.sizes - counts[..., MISSING], 2 * hom + het, het)
+        self._count_alleles(sets, sets.sizes - counts[..., MISSING], 2 * hom + het, het)
         hom, het = hom[:n_sets], het[:n_sets]
-        self._code(top, top * hom + middle * het, top**2 * hom + middle * het)
+        top, middle = CODED_VALUES[sets.coding.mode]
+        self._orient(top, top * hom + middle * het, top**2 * hom + middle * het)
         self._tables = sets.tables
 
     def dot(self, columns: Columns) -> np.ndarray:
@@ -99,23 +118,29 @@ class VariantBatch(Batch):
         return product + missing * (self.minor_mean ** self._powers[columns])[columns.set_of_row]
 
     def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
-        values = self._tables[self.flipped[variants].astype(int)].astype(np.float64)
+        plain, mirrored, _ = self._tables.astype(np.float64)
+        values: np.ndarray = np.where(self.flipped[variants, None], mirrored, plain)
         values[:, MISSING] = self.minor_mean[sets, variants]
         return values
 
 
 class DosageBatch(Batch):
     def __init__(self, backend: Backend, dosages: Dosages, bundle: Bundle) -> None:
-        self._bundle, sets, n_sets = bundle, bundle.sets, len(bundle.sets.masks)
+        self._bundle = bundle
+        sets = bundle.sets
+        n_sets = len(sets.masks)
         self._sparse = MissingCalls.find(dosages.levels, backend.sparse_share) if dosages.any_missing else None
-        self._is_dense = dosages.any_missing and not self._sparse
-        planes = (Plane.LEVEL, Plane.SQUARE_LOW, Plane.SQUARE_HIGH, *([Plane.MISSING] if self._is_dense else []))
-        masks, is_recoded = sets.columns.words.words, sets.coding.mode != "additive"
+        self._has_missing_plane = dosages.any_missing and not self._sparse
+        planes: tuple[Plane, ...] = (Plane.LEVEL, Plane.SQUARE_LOW, Plane.SQUARE_HIGH)
+        if self._has_missing_plane:
+            planes += (Plane.MISSING,)
+        masks = sets.columns.words.words
+        is_recoded = sets.coding.mode != "additive"
         self.genotypes = _recoded(dosages, sets.coding.mode) if is_recoded else dosages.levels
         wanted = {"coded": backend.dot_words(backend.to_device(self.genotypes), planes, bundle.words, bundle.n_squared)}
         if is_recoded:
             wanted["alt"] = backend.dot_words(backend.to_device(dosages.levels), planes, masks)
-        if dosages.hets.dtype == np.int16:
+        if dosages.hets.dtype == np.int16:  # otherwise the reader has summed them
             wanted["hets"] = backend.dot_words(backend.to_device(dosages.hets), (Plane.LEVEL,), masks)[0]
         found = dict(zip(wanted, backend.all_to_host(list(wanted.values())), strict=True))
         self._products = found["coded"]
@@ -123,38 +148,45 @@ class DosageBatch(Batch):
 
         coded = self._sums(sets.columns, self._products[:, bundle.rows[sets.columns]])
         missing, total, squares = self._sums(sets.columns, found["alt"]) if is_recoded else coded
-        single = self._describe(sets, sets.sizes - missing.astype(int), total, hets)
+        n_haploid = self._count_alleles(sets, sets.sizes - missing.astype(int), total, hets)
         total, squares, hets = total[:n_sets], squares[:n_sets], hets[:n_sets]
         # IMPUTE's measure needs the probabilities; without them MaCH's r2 is the usual one.
         frequency = total / np.maximum(2 * self.called, 1)
-        expected = 2 * frequency * (1 - frequency) * (self.called + single)
+        expected = 2 * frequency * (1 - frequency) * (self.called + n_haploid)
         expected[expected <= 0] = np.nan
-        impute, mach = 1 - (2 * total - hets - squares) / expected, (squares - 2 * frequency * total) / expected
+        impute = 1 - (2 * total - hets - squares) / expected
+        mach = (squares - 2 * frequency * total) / expected
         self.info = np.clip(np.where(dosages.has_probabilities, impute, mach), 0, 1)
-        self._code(CODED_VALUES[sets.coding.mode][0], coded[1][:n_sets], coded[2][:n_sets])
+        top, _ = CODED_VALUES[sets.coding.mode]
+        _, coded_total, coded_squares = coded
+        self._orient(top, coded_total[:n_sets], coded_squares[:n_sets])
 
     def _sums(self, columns: Columns, by_plane: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The products of `columns` with the missing indicator, with the other dosages, and with their squares."""
         words, scale, _ = columns.words
-        sums = (by_plane if len(words) == len(scale) else by_plane[:, ::2] + WORD * by_plane[:, 1::2]) * scale[:, None]
-        missing = sums[-1] if self._is_dense else np.zeros(sums.shape[1:])
+        if len(words) != len(scale):  # two words to a row
+            by_plane = by_plane[:, ::2] + WORD * by_plane[:, 1::2]
+        sums = by_plane * scale[:, None]
+        missing = sums[-1] if self._has_missing_plane else np.zeros(sums.shape[1:])
         if self._sparse:
             missing += self._sparse.dot(columns.by_sample, len(scale))
         return missing, (sums[0] + missing) / LEVEL, (sums[1] + 2**SQUARE_BITS * sums[2] - missing) / LEVEL**2
 
     def dot(self, columns: Columns) -> np.ndarray:
-        power, total = self._bundle.powers[columns], columns.words.total
+        power = self._bundle.powers[columns]
+        total = columns.words.total
         missing, first, second = self._sums(columns, self._products[:, self._bundle.rows[columns]])
-        called, mean = total[:, None] - missing, self.minor_mean[columns.set_of_row] ** power
+        called = total[:, None] - missing
+        mean = self.minor_mean[columns.set_of_row] ** power
         if power == 1:
             product = np.where(self.flipped, self.top * called - first, first)
         else:
-            product = second + self.flipped * (self.top**2 * called - 2 * self.top * first)
+            product = second + np.where(self.flipped, self.top**2 * called - 2 * self.top * first, 0)
         # Rounding a column with few values shifts its sum, and that is undone at the mean.
         return product + (missing + (columns.total - total)[:, None]) * mean
 
     def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
-        at_zero = self.top * self.flipped[variants]
+        at_zero = np.where(self.flipped[variants], self.top, 0)
         return np.stack([at_zero, self.minor_mean[sets, variants], at_zero + 2 * self.sign[variants]], axis=1)
 
 
@@ -175,9 +207,11 @@ class WeightedAdjustment:
 
     def __init__(self, backend: Backend, rows: Array, weights: Array, set_of: np.ndarray, dosages: bool) -> None:
         """`rows` [n_traits, n, n_samples] are each trait's orthonormal basis times its weights, and then any zeros."""
-        self._set_of, (n_traits, size, n_samples) = set_of, rows.shape
-        self.covariates = Columns(backend, rows.reshape(n_traits * size, n_samples), set_of.repeat(size), 2, dosages)
-        self.weights = Columns(backend, weights, set_of, None, dosages)
+        self._set_of = set_of
+        n_traits, size, n_samples = rows.shape
+        rows = rows.reshape(n_traits * size, n_samples)
+        self.covariates = Columns(backend, rows, set_of.repeat(size), n_slices=2, dosages=dosages)
+        self.weights = Columns(backend, weights, set_of, dosages=dosages)
         """A bundle must square these."""
 
     def __call__(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -185,4 +219,5 @@ class WeightedAdjustment:
         squares = batch.dot(self.weights)
         loadings = batch.dot(self.covariates).reshape(len(squares), -1, squares.shape[1])
         left = squares - np.einsum("tcv,tcv->tv", loadings, loadings)
-        return loadings, np.where((left > LEAST_LEFT * squares) & (batch.squares[self._set_of] > 1e-6), left, np.nan)
+        varies = (left > LEAST_LEFT * squares) & (batch.squares[self._set_of] > _CONSTANT)
+        return loadings, np.where(varies, left, np.nan)

@@ -12,6 +12,7 @@ from gwas_mpi.backend.dosages import Int16Rows, to_words
 from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, MISSING, Array, pack, pad_samples
 
 _PRECISION = 1e-5
+"""The rounding step of a row that enters a test statistic, relative to its typical entry."""
 CODED_VALUES = {"additive": (2, 1), "dominant": (1, 1), "recessive": (1, 0)}
 """Of two ALT alleles, and of one."""
 
@@ -41,9 +42,12 @@ class SampleSets:
         """The masks, and then perhaps those of their samples that may have one copy."""
         self.sizes = np.count_nonzero(self.tallied, axis=1, keepdims=True)
         if self.coding.dosages:
-            self.masks_as_words, ones = pad_samples(self.tallied, np.int16), np.ones(len(self.tallied))
-            self.columns = Columns(backend, backend.to_device(self.tallied, np.int8), np.arange(len(ones)), 1, True)
-            self.columns.words = Int16Rows(backend.to_device(self.masks_as_words), ones, self.columns.total)
+            n_masks = len(self.tallied)
+            self.masks_as_words = pad_samples(self.tallied, np.int16)
+            rows = backend.to_device(self.tallied, np.int8)
+            self.columns = Columns(backend, rows, np.arange(n_masks), n_slices=1, dosages=True)
+            # A scale of 1 makes the products exact counts.
+            self.columns.words = Int16Rows(backend.to_device(self.masks_as_words), np.ones(n_masks), self.columns.total)
         else:
             self.packed = backend.to_device(pack(self.tallied))
             self.tables = _coded_tables(*CODED_VALUES[self.coding.mode])
@@ -53,7 +57,9 @@ class SampleSets:
 def _coded_tables(top: int, middle: int) -> np.ndarray:
     """[3, 4]: the value of each code in the coded variant, in its mirror image, and in the mark of a missing call."""
     tables = np.zeros((3, 4), np.uint8)
-    tables[0, [HOM_ALT, HET]], tables[1, [HOM_REF, HET]], tables[2, MISSING] = (top, middle), (top, top - middle), 1
+    tables[0, [HOM_ALT, HET]] = top, middle
+    tables[1, [HOM_REF, HET]] = top, top - middle
+    tables[2, MISSING] = 1
     return tables
 
 
@@ -64,7 +70,8 @@ class Columns:
         self, backend: Backend, rows: Array, set_of_row: np.ndarray, n_slices: int | None = None, dosages: bool = False
     ) -> None:
         """`rows` are on the device. By default, there are as many slices as a test statistic needs."""
-        self.set_of_row, n_slices = set_of_row, n_slices or slices_for(rows, _PRECISION)
+        self.set_of_row = set_of_row
+        n_slices = n_slices or slices_for(rows, _PRECISION)
         self.by_sample = by_sample(backend.to_host(rows) if backend.sparse_share else np.zeros((0, 0)))
         self.digits: Int8Rows
         self.words: Int16Rows
@@ -85,7 +92,8 @@ class Bundle:
         self, backend: Backend, sets: SampleSets, plain: Sequence[Columns], squared: Sequence[Columns] = ()
     ) -> None:
         """`plain` are multiplied by the variants, and `squared` by their squares."""
-        self.sets, self.powers = sets, dict.fromkeys(squared, 2) | dict.fromkeys(plain, 1)
+        self.sets = sets
+        self.powers = dict.fromkeys(squared, 2) | dict.fromkeys(plain, 1)
         if sets.coding.dosages:
             members = [sets.columns, *self.powers]
             edges = np.cumsum([0, *(len(columns.words.words) for columns in members)]).tolist()

@@ -42,12 +42,14 @@ class LinearTest(AssociationTest):
         self._is_of_set = (set_of_row == np.arange(len(sizes))[:, None]).astype(float)
         masked = [(basis[1:] * mask).astype(np.float32) for basis, mask in zip(self._bases, self._weights, strict=True)]
         rows = self._backend.xp.concatenate(masked)
-        self._covariates = Columns(self._backend, rows, set_of_row, 2, self._dosages) if len(rows) else None
+        self._covariates = None
+        if len(rows):
+            self._covariates = Columns(self._backend, rows, set_of_row, n_slices=2, dosages=self._dosages)
 
     def set_offsets(self, offsets: Sequence[LocoOffset]) -> None:
         nulls = self._fit_nulls(offsets)
         residuals = self._backend.xp.stack([null.scaled_residual for null in nulls])
-        self._residuals = Columns(self._backend, residuals, self._set_of, None, self._dosages)
+        self._residuals = Columns(self._backend, residuals, self._set_of, dosages=self._dosages)
         columns = [self._covariates, self._residuals] if self._covariates else [self._residuals]
         self._bundle = Bundle(self._backend, self.sets, columns)
         self._unit = np.array([[null.unit] for null in nulls])
@@ -63,8 +65,8 @@ class LinearTest(AssociationTest):
         variance = self._variance_ratio
         degrees_of_freedom = None
         if self._options.exact:
-            null_freedom = self._n_samples - self._n_covariates
-            variance = np.maximum(null_freedom - scores**2 / information, _LEAST_RESIDUAL) / (null_freedom - 1)
+            null_dof = self._n_samples - self._n_covariates
+            variance = np.maximum(null_dof - scores**2 / information, _LEAST_RESIDUAL) / (null_dof - 1)
             degrees_of_freedom = batch.called[self._set_of] - self._n_covariates - 1
         beta = scores * self._unit / information
         error = self._unit * np.sqrt(variance / information)

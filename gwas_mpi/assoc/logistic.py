@@ -14,7 +14,7 @@ from gwas_mpi.assoc.base import AssociationTest
 from gwas_mpi.assoc.batch import Batch, WeightedAdjustment, batch_of
 from gwas_mpi.assoc.columns import Bundle, Columns
 from gwas_mpi.assoc.results import Associations
-from gwas_mpi.assoc.tails import Doubtful, NullSamples, correct_tails
+from gwas_mpi.assoc.tails import NullSamples, TailTests, correct_tails
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.core.covariates import orthonormal_basis, transformed, with_intercept
@@ -72,10 +72,12 @@ class LogisticTest(AssociationTest):
 
         backend.map(fit, range(n_traits))
         self._null_samples = self._shared._replace(probabilities=backend.to_host(risks))
-        self._spread = np.sqrt([[offset.variance_ratio] for offset in offsets])
+        self._sd_ratio = np.sqrt([[offset.variance_ratio] for offset in offsets])
         self._adjust = WeightedAdjustment(backend, rows, weights, self._set_of, self._dosages)
-        self._residuals = Columns(backend, residuals, self._set_of, 3, self._dosages)
-        self._bundle = Bundle(backend, self.sets, [self._adjust.covariates, self._residuals], [self._adjust.weights])
+        self._residuals = Columns(backend, residuals, self._set_of, n_slices=3, dosages=self._dosages)
+        self._bundle = Bundle(
+            backend, self.sets, plain=[self._adjust.covariates, self._residuals], squared=[self._adjust.weights]
+        )
 
     def run(self, genotypes: np.ndarray | Dosages) -> Associations:
         batch = batch_of(self._backend, genotypes, self._bundle)
@@ -83,33 +85,36 @@ class LogisticTest(AssociationTest):
         information = np.where(information > _NO_INFORMATION, information, np.nan)
         scores = batch.dot(self._residuals)
         beta = scores / information
-        error = self._spread / np.sqrt(information)
+        error = self._sd_ratio / np.sqrt(information)
         test = np.where(np.isnan(beta), b"NA", b"score")
         n_called = batch.called[self._set_of]
         n_cases = batch.called[self.sets.index[len(self._set_of) :]]
-        is_doubtful = self._is_doubtful(batch, np.abs(beta / error), information, n_cases / np.maximum(n_called, 1))
+        case_share = n_cases / np.maximum(n_called, 1)
+        needs_correction = self._needs_correction(batch, np.abs(beta / error), information, case_share)
         # By variant, so that a row of genotypes is read once for all its traits.
-        variant, trait = np.nonzero(is_doubtful.T)
+        variant, trait = np.nonzero(needs_correction.T)
         if len(trait):
             cells = (trait, variant)
-            spread = self._spread[trait, 0]
-            tests = Doubtful(
+            sd_ratio = self._sd_ratio[trait, 0]
+            tests = TailTests(
                 variant=variant,
                 trait=trait,
                 values=batch.values(self._set_of[trait], variant),
                 coefficients=(self._to_shared.swapaxes(1, 2) @ loadings)[trait, :, variant],
-                scores=scores[cells] / spread,
+                scores=scores[cells] / sd_ratio,
                 variances=information[cells],
             )
             estimate, z, test[cells] = correct_tails(
                 batch.genotypes, tests, self._null_samples, self._options.correction
             )
-            beta[cells] = spread * estimate
-            error[cells] = spread * np.abs(estimate) / z
+            beta[cells] = sd_ratio * estimate
+            error[cells] = sd_ratio * np.abs(estimate) / z
         more = {"n_cases": n_cases, "n_controls": n_called - n_cases, "test": test}
         return batch.results(self._set_of, beta, error, more=more)
 
-    def _is_doubtful(self, batch: Batch, z: np.ndarray, information: np.ndarray, case_share: np.ndarray) -> np.ndarray:
+    def _needs_correction(
+        self, batch: Batch, z: np.ndarray, information: np.ndarray, case_share: np.ndarray
+    ) -> np.ndarray:
         frequency = batch.minor_mean[self._set_of] / batch.top
         rarest = np.minimum(np.minimum(frequency, 1 - frequency), np.minimum(case_share, 1 - case_share))
         is_skewed = (rarest < _RARE) | (information < _LITTLE_INFORMATION) | (z > _FAR_Z)

@@ -22,8 +22,12 @@ from gwas_mpi.jit import fast_kernel, kernel, parallel_kernel
 _FEW_EXPECTED = 5
 """With x'Wx below this, about the cases expected among carriers, Firth's test rejects up to twice too often. There the
 saddlepoint's p-value is taken if it is the larger."""
-_LONGEST = 40.0
+_MAX_EFFECT = 40.0
 """The largest effect, or saddlepoint, that is looked for."""
+_MAX_STEP = 2.0
+"""In log odds. K'' vanishes far from 0, where a full Newton step would overshoot."""
+_MAX_EXPONENT = 40.0
+"""Beyond this t x, a sample's term of K is linear in it. Sixteen factors of e^40 still fit in a float64."""
 
 
 class NullSamples(NamedTuple):
@@ -39,7 +43,7 @@ class NullSamples(NamedTuple):
         return NullSamples(basis[:0], basis, np.ascontiguousarray(basis.T))
 
 
-class Doubtful(NamedTuple):
+class TailTests(NamedTuple):
     """The tests to correct, each of one variant and one trait."""
 
     variant: np.ndarray
@@ -51,17 +55,25 @@ class Doubtful(NamedTuple):
 
 
 def correct_tails(
-    genotypes: np.ndarray, tests: Doubtful, null: NullSamples, correction: str
+    genotypes: np.ndarray, tests: TailTests, null: NullSamples, correction: str
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Firth's estimate for each test, the |z| that has its corrected p-value, and the name of that test."""
     from scipy.special import log_ndtr, ndtri_exp
 
     out = np.full((len(tests.scores), 4), np.inf)
     needs_tails = (correction == "spa") | (tests.variances < _FEW_EXPECTED)
-    places = np.stack([tests.variant, tests.trait], axis=1)
-    values, coefficients = (np.ascontiguousarray(array, np.float32) for array in (tests.values, tests.coefficients))
     _solve_all(
-        genotypes.view(np.uint64), places, values, coefficients, tests.scores, tests.variances, *null, needs_tails, out
+        words=genotypes.view(np.uint64),
+        places=np.stack([tests.variant, tests.trait], axis=1),
+        values=np.ascontiguousarray(tests.values, np.float32),
+        coefficients=np.ascontiguousarray(tests.coefficients, np.float32),
+        scores=tests.scores,
+        variances=tests.variances,
+        probabilities=null.probabilities,
+        basis=null.basis,
+        by_sample=null.by_sample,
+        needs_tails=needs_tails,
+        out=out,
     )
     estimate, statistic, near_tail, far_tail = out.T
     firth = np.sqrt(np.maximum(statistic, 1e-12))
@@ -74,7 +86,7 @@ def correct_tails(
 @fast_kernel
 def _exp(x: float) -> float:
     """Unlike the library's, this vectorises. The relative error is under 1e-11."""
-    y = min(max(x, -40.0), 40.0) / 1024
+    y = min(max(x, -_MAX_EXPONENT), _MAX_EXPONENT) / 1024  # ten squarings undo the division
     y = 1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y * (1 / 720 + y / 5040))))))
     for _ in range(10):
         y *= y
@@ -93,23 +105,29 @@ def _series(terms: np.ndarray, t: float, skipped: int) -> float:
 @fast_kernel
 def _derivatives(x: np.ndarray, p: np.ndarray, rest: np.ndarray, t: float) -> tuple[float, float, float]:
     """K', K'' and K'''. `rest` has the cumulants, from the second on, of the samples that are left out of `x`."""
-    first, second, third = t * _series(rest, t, 1), _series(rest, t, 0), _series(rest[1:], t, 0)
+    first = t * _series(rest, t, 1)
+    second = _series(rest, t, 0)
+    third = _series(rest[1:], t, 0)
     for i in range(len(x)):
         odds = p[i] * _exp(t * x[i])
         inverse = 1 / (1 - p[i] + odds)
         q = odds * inverse
         term = x[i] * x[i] * q * (1 - p[i]) * inverse
-        first, second, third = first + x[i] * (q - p[i]), second + term, third + term * x[i] * (1 - 2 * q)
+        first += x[i] * (q - p[i])
+        second += term
+        third += term * x[i] * (1 - 2 * q)
     return first, max(second, 1e-100), third
 
 
 @fast_kernel
 def _cumulant(x: np.ndarray, p: np.ndarray, rest: np.ndarray, t: float) -> float:
-    factors, total = np.ones(-(-len(x) // 16) * 16), t * t / 2 * _series(rest, t, 2)
+    """K itself."""
+    factors = np.ones(-(-len(x) // 16) * 16)
+    total = t * t / 2 * _series(rest, t, 2)
     for i in range(len(x)):
         factors[i] = 1 - p[i] + p[i] * _exp(t * x[i])
-        total += p[i] * -t * x[i] + max(t * x[i] - 40, 0.0) * (p[i] > 0)
-    for start in range(0, len(factors), 16):  # one logarithm for sixteen factors, each under e^40
+        total += p[i] * -t * x[i] + max(t * x[i] - _MAX_EXPONENT, 0.0) * (p[i] > 0)
+    for start in range(0, len(factors), 16):  # one logarithm for sixteen factors
         product = 1.0
         for i in range(16):
             product *= factors[start + i]
@@ -122,14 +140,17 @@ def _solve(
     x: np.ndarray, p: np.ndarray, rest: np.ndarray, score: float, t: float, penalty: float
 ) -> tuple[float, float]:
     """The root of score - K' + penalty K''' / K'' by bracketed Newton steps from `t`, and K'' there."""
-    low, high = -_LONGEST, _LONGEST
+    low, high = -_MAX_EFFECT, _MAX_EFFECT
     for _ in range(100):
         first, second, third = _derivatives(x, p, rest, t)
         step = (score - first + penalty * third / second) / second
         if abs(step) < 1e-4 or high - low < 1e-5:
             break
-        low, high = (t, high) if step > 0 else (low, t)
-        step = min(max(step, -2.0), 2.0)
+        if step > 0:
+            low = t
+        else:
+            high = t
+        step = min(max(step, -_MAX_STEP), _MAX_STEP)
         t = t + step if low < t + step < high and abs(step) < (high - low) * 0.9 else (low + high) / 2
     return t, second
 
@@ -137,8 +158,8 @@ def _solve(
 @kernel
 def _tail(x: np.ndarray, p: np.ndarray, rest: np.ndarray, score: float, start: float) -> float:
     """The normal deviate of the tail beyond `score` (Barndorff-Nielsen); infinite if the score is out of reach."""
-    t, second = _solve(x, p, rest, score, start, 0.0)
-    if abs(t) > _LONGEST - 0.01:
+    t, second = _solve(x, p, rest, score, start, penalty=0.0)
+    if abs(t) > _MAX_EFFECT - 0.01:
         return math.inf
     root = math.sqrt(max(2 * (t * score - _cumulant(x, p, rest, t)), 1e-12))
     return root + math.log(abs(t) * math.sqrt(second) / root) / root
@@ -146,20 +167,24 @@ def _tail(x: np.ndarray, p: np.ndarray, rest: np.ndarray, score: float, start: f
 
 @kernel
 def _solve_one(terms: tuple, score: float, variance: float, needs_tails: bool, out: np.ndarray) -> None:
+    """Fills `out` with Firth's estimate and likelihood-ratio statistic, and perhaps the two tails' deviates."""
     x, p, rest = terms
-    estimate, second = _solve(x, p, rest, score, min(max(score / variance, -2.0), 2.0), 0.5)
+    start = min(max(score / variance, -_MAX_STEP), _MAX_STEP)
+    estimate, second = _solve(x, p, rest, score, start, penalty=0.5)
     gain = estimate * score - _cumulant(x, p, rest, estimate)
-    out[0], out[1] = estimate, 2 * gain + math.log(second / _derivatives(x, p, rest, 0.0)[1])
+    out[0] = estimate
+    out[1] = 2 * gain + math.log(second / _derivatives(x, p, rest, 0.0)[1])
     if needs_tails:
-        out[2], out[3] = _tail(x, p, rest, score, estimate), _tail(x, p, rest, -score, -estimate)
+        out[2] = _tail(x, p, rest, score, estimate)
+        out[3] = _tail(x, p, rest, -score, -estimate)
 
 
 @parallel_kernel
 def _solve_all(
     words: np.ndarray,
     places: np.ndarray,
-    dosages: np.ndarray,
-    loadings: np.ndarray,
+    values: np.ndarray,
+    coefficients: np.ndarray,
     scores: np.ndarray,
     variances: np.ndarray,
     probabilities: np.ndarray,
@@ -170,5 +195,5 @@ def _solve_all(
 ) -> None:
     for j in numba.prange(len(places)):
         null = (probabilities[places[j, 1]], basis, by_sample)
-        terms = cumulant_terms((words[places[j, 0]], dosages[j], loadings[j]), null, scores[j], variances[j])
+        terms = cumulant_terms((words[places[j, 0]], values[j], coefficients[j]), null, scores[j], variances[j])
         _solve_one(terms, scores[j], variances[j], needs_tails[j], out[j])

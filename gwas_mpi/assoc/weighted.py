@@ -51,7 +51,7 @@ class WeightedTest(AssociationTest):
         nulls = self._fit_nulls(offsets)
         scores = backend.xp.stack([null.weights * null.scaled_residual for null in nulls])
         crosses = backend.xp.zeros((len(nulls), self._size, scores.shape[1]), np.float32)
-        self._meats = np.zeros((len(nulls), self._size, self._size))
+        self._meats = np.zeros((len(nulls), self._size, self._size))  # the middle of the covariates' sandwich
         self._variance_ratio = np.zeros((len(nulls), 1))
         self._unit = np.array([[null.unit] for null in nulls])
         for t, null in enumerate(nulls):
@@ -64,10 +64,10 @@ class WeightedTest(AssociationTest):
             weighted = self._kinship.variance_ratio(scores[t], observed)
             plain = self._kinship.variance_ratio(null.residual, observed)
             self._variance_ratio[t] = null.offset.variance_ratio * float(weighted / plain)
-        self._scores = Columns(backend, scores, self._set_of, None, self._dosages)
-        self._squares = Columns(backend, scores**2, self._set_of, None, self._dosages)
+        self._scores = Columns(backend, scores, self._set_of, dosages=self._dosages)
+        self._squares = Columns(backend, scores**2, self._set_of, dosages=self._dosages)
         crosses = crosses.reshape(-1, scores.shape[1])
-        self._crosses = Columns(backend, crosses, self._set_of.repeat(self._size), 3, self._dosages)
+        self._crosses = Columns(backend, crosses, self._set_of.repeat(self._size), n_slices=3, dosages=self._dosages)
         self._bundle = Bundle(
             backend,
             self.sets,
