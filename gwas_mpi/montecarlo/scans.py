@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from gwas_mpi.errors import GwasError
-from gwas_mpi.penalised.genome import Best
+from gwas_mpi.penalised.genome import Best, Genome
 from gwas_mpi.penalised.problem import Regression, check_rows
 from gwas_mpi.penalised.workspace import working_sets
 
-_SPARE = 8
+_N_SPARE = 8
 """More candidates than are asked for, since the pass that names them is rough."""
-_MOST_SPREAD = 8
+_MAX_PEAK = 8
 """A residual whose peak is over this many times its root mean square gets a precise pass."""
 
 
@@ -40,26 +40,35 @@ def scan(regression: Regression, scans: Sequence[Scan]) -> list[Best]:
     """Collective. Scans of the same variants on the same scale share a pass."""
     kinds: dict[tuple, list[int]] = {}
     for i, one in enumerate(scans):
-        spread = np.abs(one.residual).max() ** 2 * len(one.residual) > _MOST_SPREAD**2 * np.square(one.residual).sum()
-        kinds.setdefault((id(one.scale), one.within, bool(spread)), []).append(i)
+        precise = np.abs(one.residual).max() ** 2 * len(one.residual) > _MAX_PEAK**2 * np.square(one.residual).sum()
+        kinds.setdefault((id(one.scale), one.within, bool(precise)), []).append(i)
     found: dict[int, Best] = {}
     for (_, _, precise), members in kinds.items():
-        found.update(zip(members, _scan_together(regression, [scans[i] for i in members], precise), strict=True))
+        found.update(zip(members, _scan_together(regression.genome, [scans[i] for i in members], precise), strict=True))
     return [found[i] for i in range(len(scans))]
 
 
-def _scan_together(regression: Regression, scans: Sequence[Scan], precise: bool) -> list[Best]:
-    genome, scale, backend = regression.genome, scans[0].scale, regression.genome.backend
+def _scan_together(genome: Genome, scans: Sequence[Scan], precise: bool) -> list[Best]:
+    """A pass names candidates, and their exact gradients rank them."""
+    backend = genome.backend
+    scale = scans[0].scale
     residuals = np.array([one.residual for one in scans], np.float32)
-    rough = genome.screen(residuals, _SPARE + np.array([one.n_best for one in scans]), precise, scale, scans[0].within)
-    parts = [genome.penalty.take(best.groups) for best in rough]
-    sets, rows = working_sets(regression, [variants for _, variants in parts]), genome.backend.to_padded(residuals)
+    n_best = _N_SPARE + np.array([one.n_best for one in scans])
+    candidates = genome.screen(residuals, n_best, precise, scale, scans[0].within)
+    parts = [genome.penalty.take(best.groups) for best in candidates]
+    sets = working_sets(genome, [variants for _, variants in parts])
+    rows = backend.to_padded(residuals)
     models = backend.to_device(np.arange(len(scans), dtype=np.int32))
-    slopes = backend.to_host(backend.gradients(sets, models, rows[:0], rows, rows)[0])[:, 0] / genome.n_samples
-    found, start = [], 0
-    for one, best, (penalty, variants) in zip(scans, rough, parts, strict=True):
-        gradient, start = slopes[start : start + len(variants)], start + len(variants)
-        scores = penalty.entry_lambdas(gradient * (1 if scale is None else scale[variants] / genome.scale[variants]))
+    sums, _ = backend.gradients(sets, models, covariates=rows[:0], residuals=rows, curvatures=rows)
+    gradients = backend.to_host(sums)[:, 0] / genome.n_samples
+    found = []
+    start = 0
+    for one, best, (penalty, variants) in zip(scans, candidates, parts, strict=True):
+        gradient = gradients[start : start + len(variants)]
+        start += len(variants)
+        if scale is not None:
+            gradient = gradient * (scale[variants] / genome.scale[variants])
+        scores = penalty.entry_lambdas(gradient)
         order = np.lexsort((best.groups, -scores))[: one.n_best]
         found.append(Best(best.groups[order], scores[order]))
     return found

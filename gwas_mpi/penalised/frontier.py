@@ -11,22 +11,25 @@ from gwas_mpi.penalised.problem import Fit
 
 MAX_WORKING = 3 * MAX_ACTIVE
 """Variants in a working set."""
-_NEAR = 0.98
-_FEWEST = 6
+_PROXY_SHARE = 0.98
+"""A closed group stays in the set while its entry lambda is above this share of lambda, since it may soon enter."""
+_MIN_NEW_GROUPS = 6
 """Groups that join however large they are."""
+_MIN_GROWTH = 1.25
+"""A round that settles no lambda is a stall, unless the variants in open groups grow by more than this factor."""
 
 
 class Frontier:
-    """The open groups, and *room* for those that are next to open."""
+    """The open groups, which have an active variant, and *room* for the variants of those that are next to open."""
 
     def __init__(self, penalty: Penalty, fit: Fit) -> None:
-        self._penalty, self._fit = penalty, fit
+        self._penalty = penalty
+        self._fit = fit
         self.groups = np.zeros(0, np.int64)
-        self.outside = np.inf
-        """The highest entry lambda that was left out."""
-        self.n_members = 0
-        """Variants in the open groups."""
-        self.stalls = 0
+        self.highest_outside = np.inf
+        """The highest entry lambda that was left out; infinite before the first pass."""
+        self.n_in_open_groups = 0
+        self.n_stalls = 0
         """Rounds in a row that neither settled a lambda nor grew the model."""
         self._n_active = 0
         # About where the work on the set costs as much as a pass, which has more residuals on a path.
@@ -42,43 +45,62 @@ class Frontier:
         """How many groups a pass should name. The best that is outside the working set is always among them."""
         return len(self.groups) + 2 * self._room() + 1
 
-    def members(self, variants: np.ndarray) -> int:
+    def n_in_groups_of(self, variants: np.ndarray) -> int:
         """How many variants the groups of these have."""
         if self._penalty.is_plain:
             return len(variants)
         return int(self._penalty.sizes[np.unique(self._penalty.group_of(variants))].sum())
 
     def advance(self, active: np.ndarray, unsettled: Sequence[tuple[Best, float]], progressed: bool) -> None:
-        """Keeps the groups of the `active` variants, and adds those that a pass found nearest to each lambda."""
-        sizes, opened = self._penalty.sizes, np.unique(self._penalty.group_of(active))
-        before, self.n_members, self._n_active = self.n_members, int(sizes[opened].sum()), len(active)
-        self.stalls = 0 if progressed else self.stalls + (self.n_members <= 1.25 * before)
-        (first, lambda_), deepest = unsettled[0], unsettled[-1][0]
+        """Keeps the groups of the `active` variants, and adds those that a pass found nearest to each lambda.
+
+        `unsettled` has the pass's best groups at each lambda, and that lambda, which is 0 for the null model.
+        """
+        sizes = self._penalty.sizes
+        opened = np.unique(self._penalty.group_of(active))
+        n_before = self.n_in_open_groups
+        self.n_in_open_groups = int(sizes[opened].sum())
+        self._n_active = len(active)
+        if progressed:
+            self.n_stalls = 0
+        elif self.n_in_open_groups <= _MIN_GROWTH * n_before:
+            self.n_stalls += 1
+
+        first, lambda_ = unsettled[0]
         violators = first.groups[first.scores > (lambda_ or np.inf)]
         violators = violators[~np.isin(violators, self.groups)]
-        groups = np.concatenate([best.groups for best, _ in unsettled])
-        groups = groups[np.argsort(-np.concatenate([best.scores / (at or 1) for best, at in unsettled]), kind="stable")]
-        groups = groups[np.sort(np.unique(groups, return_index=True)[1])]
+        nearness = np.concatenate([best.scores / (own_lambda or 1) for best, own_lambda in unsettled])
+        candidates = np.concatenate([best.groups for best, _ in unsettled])[np.argsort(-nearness, kind="stable")]
+        candidates = candidates[np.sort(np.unique(candidates, return_index=True)[1])]
         room = self._room()
-        room = min(max(room, 2 * int(sizes[violators].sum())), 2 * room)  # many violators herald fast growth
+        room = min(max(room, 2 * int(sizes[violators].sum())), 2 * room)  # many violators mean that growth is fast
+
         # Close proxies of active variants stay just short of entering. They can be many, and do not count as room.
-        kept = self.groups if self.stalls else np.intersect1d(self.groups, first.groups[first.scores > _NEAR * lambda_])
+        proxies = first.groups[first.scores > _PROXY_SHARE * lambda_]
+        kept = self.groups if self.n_stalls else np.intersect1d(self.groups, proxies)
         self.groups = np.union1d(opened, kept) if sizes[kept].sum() + room <= MAX_WORKING else opened
-        for wanted in (violators, groups):
+        for wanted in (violators, candidates):
             wanted = wanted[~np.isin(wanted, self.groups)]
             total = np.cumsum(sizes[wanted])
-            taken = wanted[((total <= room) | (np.arange(len(wanted)) < _FEWEST)) & (total <= MAX_WORKING - self.size)]
-            self.groups, room = np.union1d(self.groups, taken), max(room - int(sizes[taken].sum()), room // 4)
-        unlisted = deepest.scores[-1] if 0 < len(deepest.groups) < len(self._penalty) else 0
-        self.outside = deepest.scores[~np.isin(deepest.groups, self.groups)].max(initial=unlisted)
+            has_room = (total <= room) | (np.arange(len(wanted)) < _MIN_NEW_GROUPS)
+            taken = wanted[has_room & (total <= MAX_WORKING - self.size)]
+            self.groups = np.union1d(self.groups, taken)
+            room = max(room - int(sizes[taken].sum()), room // 4)  # violators never take it all
+
+        last, _ = unsettled[-1]
+        unlisted = last.scores[-1] if 0 < len(last.groups) < len(self._penalty) else 0
+        self.highest_outside = last.scores[~np.isin(last.groups, self.groups)].max(initial=unlisted)
         if not len(self.groups):  # no variant is at all correlated with the residual
             self.groups = np.zeros(1, np.int64)
 
     def _room(self) -> int:
-        fit, growth = self._fit, 300 + self.n_members // 3
-        room = min(self.n_members, growth)
+        """A small model may double in a round, and a large one grow by a third. Every two stalls double the room."""
+        fit = self._fit
+        n_open = self.n_in_open_groups
+        room = min(n_open, 300 + n_open // 3)
         if fit.max_active:
-            lacking = max(fit.max_active - self._n_active, 0) * max(1, self.n_members / max(self._n_active, 1))
-            needed = int(min(3 * lacking, 1.5 * lacking + 300)) + self.n_members // 8
+            # Not every candidate enters, so there must be more of them than the model lacks.
+            lacking = max(fit.max_active - self._n_active, 0) * max(1, n_open / max(self._n_active, 1))
+            needed = int(min(3 * lacking, 1.5 * lacking + 300)) + n_open // 8
             room = min(room, needed) if len(fit.lambdas) else needed
-        return min(max(self._least_room, room) << self.stalls // 2, MAX_ACTIVE)
+        return min(max(self._least_room, room) * 2 ** (self.n_stalls // 2), MAX_ACTIVE)

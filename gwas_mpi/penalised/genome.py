@@ -12,13 +12,17 @@ from gwas_mpi.backend.operator import GenotypeOperator, VariantPlan
 from gwas_mpi.penalised.penalty import Penalty
 
 _SLAB_BYTES = 2**26
+"""The most packed genotypes that a pass takes at a time."""
 _MAX_ROWS = 256
 """Residuals in one pass."""
+_RUN = 2**15
+"""Variants whose counts `in_runs` takes at a time."""
+_MAX_INT32 = 2**31 - 1
 
 
 def in_runs(function: Callable[[np.ndarray], np.ndarray], counts: np.ndarray) -> np.ndarray:
     """`function` of each variant's counts. Every rank does this for all variants, so its temporaries are kept small."""
-    return np.concatenate([function(counts[start : start + 2**15]) for start in range(0, len(counts), 2**15)])
+    return np.concatenate([function(counts[start : start + _RUN]) for start in range(0, len(counts), _RUN)])
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,17 @@ class Genome:
 
     def __init__(self, genotypes: GenotypeOperator, penalty: Penalty) -> None:
         """`genotypes` follows a `GroupedPlan` of this `penalty`, in which every variant varies."""
-        self.genotypes, self.penalty = genotypes, penalty
-        self.backend, self.ranks, self.n_samples = genotypes.backend, genotypes.ranks, genotypes.n_samples
-        counts, self._shard = genotypes.plan.counts, genotypes.shard
-        self.mean, self.scale = genotypes.plan.mean, in_runs(dosage_variance, counts) ** -0.5
+        self.genotypes = genotypes
+        self.penalty = penalty
+        self.backend = genotypes.backend
+        self.ranks = genotypes.ranks
+        self.n_samples = genotypes.n_samples
+        self.mean = genotypes.plan.mean
+        self.scale = in_runs(dosage_variance, genotypes.plan.counts) ** -0.5
         """A standardised variant is (dosage - mean) * scale."""
-        self.n_passes = 0
+        self._shard = genotypes.shard
         self._first_group, self._stop_group = penalty.group_of(np.array([self._shard.start, self._shard.stop]))
-        self._missing = counts[self._shard, MISSING]
+        self._n_missing = genotypes.plan.counts[self._shard, MISSING]
 
     def __len__(self) -> int:
         return len(self.mean)
@@ -107,24 +114,25 @@ class Genome:
     def _screen(
         self, residuals: np.ndarray, n_best: np.ndarray, precise: bool, scale: np.ndarray | None, within: range
     ) -> "_Leaders":
-        backend, leaders, put = self.backend, _Leaders(n_best), self.backend.to_device
-        digits = backend.to_digits(backend.to_padded(residuals), 1 + precise)
-        higher = backend.empty((len(residuals), digits.digits.shape[1]), np.int8)
-        higher[:] = digits.digits[int(precise) :: 1 + precise]
-        self.n_passes += 1
+        backend = self.backend
+        put = backend.to_device
+        leaders = _Leaders(n_best)
+        n_slices = 2 if precise else 1
+        digits = backend.to_digits(backend.to_padded(residuals), n_slices)
+        highest_slice = backend.empty((len(residuals), digits.digits.shape[1]), np.int8)
+        highest_slice[:] = digits.digits[n_slices - 1 :: n_slices]
         for groups, own, codes in self._slabs(within, max(1024, backend.cells_at_a_time // len(residuals))):
-            place = slice(own.start + self._shard.start, own.stop + self._shard.start)
             sums = backend.dot_digits(codes, self.genotypes.tables[own], digits.digits)
             missed = sums[:0]
-            if precise and self._missing[own].any():
-                missed = backend.dot_digits(codes, self._uncalled[: len(codes)], higher)
+            if precise and self._n_missing[own].any():
+                missed = backend.dot_digits(codes, self._missing_tables[: len(codes)], highest_slice)
             about, edges, shares = self._screened
             about = about[own]
             if scale is not None:
                 about = about.copy()
-                about[:, 1] = put(scale[place])
-            mine = slice(groups.start - self._first_group, groups.stop - self._first_group)
-            variants = Screened(about, edges[mine.start : mine.stop + 1], shares[mine])
+                about[:, 1] = put(scale[self._shard][own])
+            own_groups = slice(groups.start - self._first_group, groups.stop - self._first_group)
+            variants = Screened(about, edges[own_groups.start : own_groups.stop + 1], shares[own_groups])
             cells, scores = backend.screen(sums, missed, digits, variants, put(leaders.floors))
             leaders.add(cells // len(groups), cells % len(groups) + groups.start, scores)
         return leaders
@@ -134,30 +142,34 @@ class Genome:
 
         X is centred, but not scaled. Not collective.
         """
-        backend, put = self.backend, self.backend.to_device
-        digits, weighted = (backend.to_digits(backend.to_padded(part), 3) for part in (rows, weights[None]))
-        totals = [
-            backend.to_host(part.total)[:, None] * backend.to_host(part.scale)[:, None].astype(float)
-            for part in (digits, weighted)
-        ]
+        backend = self.backend
+        get = backend.to_host
+        put = backend.to_device
+        row_digits, weight_digits = (backend.to_digits(backend.to_padded(part), 3) for part in (rows, weights[None]))
+        row_totals, weight_total = (
+            get(part.total)[:, None] * get(part.scale)[:, None].astype(float) for part in (row_digits, weight_digits)
+        )
         for _, own, codes in self._slabs(within, 8192):
             place = slice(own.start + self._shard.start, own.stop + self._shard.start)
-            tables, mean = np.zeros((len(codes), 4), np.uint8), self.mean[place]
-            tables[:, HOM_ALT], tables[:, HET] = 2, 1
-            first, second, called = (
-                backend.to_host(backend.dot(codes, put(tables**power), part))
-                for part, power in ((digits, 1), (weighted, 2), (weighted, 1))
-            )
-            left_out = [
-                backend.to_host(backend.dot(codes, self._uncalled[: len(codes)], d)) for d in (digits, weighted)
-            ]
-            squares = second - 2 * mean * called + mean**2 * (totals[1] - left_out[1])
-            yield place, np.vstack([first - mean * (totals[0] - left_out[0]), squares])
+            mean = self.mean[place]
+            missing = self._missing_tables[: len(codes)]
+            dosages = np.zeros((len(codes), 4), np.uint8)
+            dosages[:, HOM_ALT] = 2
+            dosages[:, HET] = 1
+            products = get(backend.dot(codes, put(dosages), row_digits))
+            weighted_squares = get(backend.dot(codes, put(dosages**2), weight_digits))
+            weighted_sums = get(backend.dot(codes, put(dosages), weight_digits))
+            called_rows = row_totals - get(backend.dot(codes, missing, row_digits))
+            called_weight = weight_total - get(backend.dot(codes, missing, weight_digits))
+            squares = weighted_squares - 2 * mean * weighted_sums + mean**2 * called_weight
+            yield place, np.vstack([products - mean * called_rows, squares])
 
     def _slabs(self, within: range, size: int) -> Iterator[tuple[range, slice, Array]]:
         """Runs of this rank's whole groups: the groups, their variants' places in the shard, and their rows."""
-        edges, size = self.penalty.edges, min(size, max(BLOCK, 4 * _SLAB_BYTES // self.n_samples))
-        first, last = max(within.start, self._first_group), min(within.stop, self._stop_group)
+        edges = self.penalty.edges
+        size = min(size, max(BLOCK, 4 * _SLAB_BYTES // self.n_samples))
+        first = max(within.start, self._first_group)
+        last = min(within.stop, self._stop_group)
         groups, places = [], []
         while first < last:
             stop = min(last, int(np.searchsorted(edges, np.int32(edges[first] + size))))
@@ -167,17 +179,19 @@ class Genome:
         return zip(groups, places, self.genotypes.rows.each(places), strict=True)
 
     @cached_property
-    def _uncalled(self) -> Array:
-        return self.backend.to_device(np.tile(np.arange(4) == MISSING, (len(self._missing), 1)), np.uint8)
+    def _missing_tables(self) -> Array:
+        """The indicator of a missing call, for each variant of the shard."""
+        return self.backend.to_device(np.tile(np.arange(4) == MISSING, (len(self._n_missing), 1)), np.uint8)
 
     @cached_property
     def _screened(self) -> Screened:
-        mean, edges = self.mean[self._shard], self.penalty.edges[self._first_group : self._stop_group + 1]
+        edges = self.penalty.edges[self._first_group : self._stop_group + 1]
+        mean = self.mean[self._shard]
         gap = mean - self.genotypes.plan.tables[self._shard, MISSING] / UNIT
         scale = self.scale[self._shard]
         # Rounding moves each residual by just over half a unit at most, and so a product by that times sum |x|, which
         # is at most n / scale. The higher slice alone, which corrects for the gap, is off by up to 128 units.
-        slack = 0.51 * self.n_samples / scale + 128 * np.abs(gap) * self._missing
+        slack = 0.51 * self.n_samples / scale + 128 * np.abs(gap) * self._n_missing
         shares = Penalty(edges - edges[0], self.penalty.mix, self.penalty.size_exponent).shares
         return Screened(*map(self.backend.to_device, (np.stack([mean, scale, gap, slack], axis=1), edges, shares)))
 
@@ -186,24 +200,28 @@ class _Leaders:
     """The best groups so far for each residual, and the score that another must reach to join them."""
 
     def __init__(self, n_best: np.ndarray) -> None:
-        self._n_best, self._n_added, self.floors = n_best, 0, np.zeros(len(n_best), np.float32)
+        self._n_best = n_best
+        self._n_added = 0
+        self.floors = np.zeros(len(n_best), np.float32)
         self.parts: list[tuple[np.ndarray, ...]] = [(*np.zeros((2, 0), np.int64), self.floors[:0])]
 
     def add(self, row: np.ndarray, group: np.ndarray, score: np.ndarray) -> None:
         self.parts.append((row, group, score))
         self._n_added += len(row)
         if self._n_added > 2 * self._n_best.sum():
-            self.parts, self._n_added = [self.prune()], 0
+            self.parts = [self.prune()]
+            self._n_added = 0
 
     def prune(self) -> tuple[np.ndarray, ...]:
         """Rows, groups and scores, by row and then best first. Among equals the first group is the best."""
         row, group, score = map(np.concatenate, zip(*self.parts, strict=True))
-        key = row << 32 | 2**31 - 1 - score.view(np.int32)  # positive floats order as their bits do
-        ordered, starts = np.sort(key), np.arange(len(self.floors) + 1) << 32
-        starts = np.searchsorted(ordered, starts)
+        # One integer key sorts by row and then by falling score, since positive floats order as their bits do.
+        key = (row << 32) | (_MAX_INT32 - score.view(np.int32))
+        ordered = np.sort(key)
+        starts = np.searchsorted(ordered, np.arange(len(self.floors) + 1) << 32)
         full = np.diff(starts) >= self._n_best
         last = ordered[(starts[:-1] + self._n_best - 1)[full]]
-        self.floors[full] = (2**31 - 1 - (last & 2**32 - 1)).astype(np.int32).view(np.float32)
+        self.floors[full] = (_MAX_INT32 - (last & 0xFFFFFFFF)).astype(np.int32).view(np.float32)
         kept = np.flatnonzero(score >= self.floors[row])
         kept = kept[np.lexsort((group[kept], key[kept]))]
         place = np.arange(len(kept)) - np.searchsorted(row[kept], np.arange(len(self.floors)))[row[kept]]

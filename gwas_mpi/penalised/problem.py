@@ -15,6 +15,7 @@ from gwas_mpi.options.penalised import MAX_ACTIVE
 from gwas_mpi.penalised.genome import Genome
 
 MAX_GROUP = 2_000
+"""Variants in a group. A group joins a working set whole, so a full set must leave room for one."""
 TOLERANCE = 1e-4
 """A fit has converged when no KKT condition is off by more than this share of lambda."""
 
@@ -49,20 +50,19 @@ class Fit:
 
     def check(self, regression: "Regression") -> None:
         check_rows(regression, "Fit", weights=self.weights, values=self.values, held_out=self.held_out)
-        lambdas, values, weights = np.array(self.lambdas, float), self.values, self.weights
-        rules = [
-            (len(lambdas) or self.max_active, "give lambdas or max_active"),
-            (np.isfinite(lambdas).all() and (np.diff(lambdas, append=0) < 0).all(), "lambdas must descend, above 0"),
-            (not self.start or (len(lambdas) and not self.relative), "a start needs absolute lambdas"),
-            (self.max_active is None or 1 <= self.max_active <= MAX_ACTIVE, f"max_active must be 1 to {MAX_ACTIVE:,}"),
-            (weights is None or 0 <= np.min(weights) <= np.max(weights) > 0, "weights must not be negative, or all 0"),
-            (
-                values is None or not regression.trait.family.is_logistic or np.isin(values, (0, 1)).all(),
-                "values must be 0 or 1",
-            ),
-        ]
-        if broken := next((rule for valid, rule in rules if not valid), None):
-            raise GwasError(f"Fit: {broken}")
+        lambdas = np.array(self.lambdas, float)
+        if not len(lambdas) and not self.max_active:
+            raise GwasError("Fit: give lambdas or max_active")
+        if not (np.isfinite(lambdas).all() and (np.diff(lambdas, append=0) < 0).all()):
+            raise GwasError("Fit: lambdas must descend, above 0")
+        if self.start and (self.relative or not len(lambdas)):
+            raise GwasError("Fit: a start needs absolute lambdas")
+        if self.max_active is not None and not 1 <= self.max_active <= MAX_ACTIVE:
+            raise GwasError(f"Fit: max_active must be 1 to {MAX_ACTIVE:,}")
+        if self.weights is not None and (self.weights.min() < 0 or not self.weights.any()):
+            raise GwasError("Fit: weights must not be negative, or all 0")
+        if self.values is not None and regression.trait.family.is_logistic and not np.isin(self.values, (0, 1)).all():
+            raise GwasError("Fit: values must be 0 or 1")
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,9 @@ class Regression:
 
     def __init__(self, genome: Genome, trait: Trait, covariates: np.ndarray) -> None:
         """`covariates` is [n_covariates, n_samples], without an intercept."""
-        self.genome, self.trait, covariates = genome, trait, with_intercept(covariates)
+        self.genome = genome
+        self.trait = trait
+        covariates = with_intercept(covariates)
         self.transform = whitener(covariates, np.full(genome.n_samples, 1 / genome.n_samples))[0]
         self.basis = self.transform @ covariates
         """Orthogonal rows with a mean square of 1; the first is all ones."""
