@@ -11,6 +11,11 @@ import numpy as np
 from gwas_mpi.core.covariates import LEAST_LEFT
 
 _LEAST = 1e-6
+"""Information, or a count of samples, that is as good as none. It keeps divisions finite."""
+_SMALL_SHIFT = 1e-3
+"""In log odds. Up to this, the score test's parabola is as good as the likelihood."""
+_LAST_STEP = 0.03
+"""In log odds. A Newton step this short leaves an error of the order of its square."""
 
 
 class Cholesky(NamedTuple):
@@ -41,6 +46,11 @@ class Cholesky(NamedTuple):
         total = low + middle + high
         first = np.sqrt((low * middle + middle * high + 4 * low * high) / total)
         return Cholesky(first, middle * (low - high) / total / first, 2 / np.sqrt(1 / low + 4 / middle + 1 / high))
+
+    @property
+    def usable(self) -> np.ndarray:
+        """bool [2, n_variants]: the features that are not left out."""
+        return np.array([self.first, self.second]) > 0
 
     def scaled(self, factor: float) -> "Cholesky":
         return Cholesky(self.first * factor, self.corner * factor, self.second * factor)
@@ -77,39 +87,47 @@ def logistic_evidence(scores: np.ndarray, counts: np.ndarray, odds: np.ndarray) 
     at no shift. So |z|^2 is the likelihood ratio, which unlike the score and Wald statistics holds for rare variants
     and for strong effects.
     """
-    counts, p = np.maximum(counts, 0).reshape(-1, len(odds)) + _LEAST, odds / (1 + odds)
+    counts = np.maximum(counts, 0).reshape(-1, len(odds)) + _LEAST
+    p = odds / (1 + odds)
     cases, controls, weights = np.array([p, 1 - p, p * (1 - p)]) @ counts.T
+    # Each genotype's cases, less those expected.
     excess = np.concatenate([-scores[0] - scores[1], 2 * scores[1], scores[0] - scores[1]]) / 2
     # A genotype with no cases, or no controls, is given half of one, or half as many as expected.
     excess = np.clip(excess, np.minimum(0.5, cases / 2) - cases, controls - np.minimum(0.5, controls / 2))
     peak = excess / weights
-    far = np.flatnonzero(np.abs(peak) > 1e-3)
+    far = np.flatnonzero(np.abs(peak) > _SMALL_SHIFT)
     peak[far] = _shifts(counts[far], odds, np.log((cases + excess) / (controls - excess))[far])
-    gain = peak[far] * (cases + excess)[far] - np.einsum(
-        "kg,kg->k", counts[far], np.log1p(np.outer(np.expm1(peak[far]), p))
-    )
+    cumulant = np.einsum("kg,kg->k", counts[far], np.log1p(np.outer(np.expm1(peak[far]), p)))
+    gain = peak[far] * (cases + excess)[far] - cumulant
     weights[far] = np.maximum(2 * gain / np.maximum(peak[far] ** 2, _LEAST**2), _LEAST * weights[far])
     weights, peak = weights.reshape(3, -1), peak.reshape(3, -1)
-    pull = weights * (peak - (weights * peak).sum(axis=0) / weights.sum(axis=0))
+    _, heterozygous, homozygous = weights * (peak - (weights * peak).sum(axis=0) / weights.sum(axis=0))
     root = Cholesky.of_classes(weights)
-    return Evidence(root.inverse().transposed_times(np.array([pull[1] + 2 * pull[2], pull[1]])), root)
+    return Evidence(root.inverse().transposed_times(np.array([heterozygous + 2 * homozygous, heterozygous])), root)
 
 
 def _shifts(counts: np.ndarray, odds: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The shift of all strata's log odds that brings each row's overall log odds to `target`, by Newton's method."""
-    shift, moving = np.zeros(len(counts)), np.arange(len(counts))
+    """The shift of all strata's log odds that brings each row's overall log odds to `target`.
+
+    By Newton's method, which gives way to bisection where its step is long.
+    """
+    shift = np.zeros(len(counts))
+    moving = np.arange(len(counts))
     low, high = target - np.log(odds[-1]), target - np.log(odds[0])
     for _ in range(50):
-        shifted, now = np.outer(np.exp(shift[moving]), odds), shift[moving]
-        q = 1 / (1 + shifted)
-        controls = counts[moving] * q
+        now = shift[moving]
+        shifted = np.outer(np.exp(now), odds)
+        control_share = 1 / (1 + shifted)
+        controls = counts[moving] * control_share
         cases = controls * shifted
-        variance, cases, controls = np.einsum("kg,kg->k", cases, q), cases.sum(axis=1), controls.sum(axis=1)
+        variance = np.einsum("kg,kg->k", cases, control_share)
+        cases, controls = cases.sum(axis=1), controls.sum(axis=1)
         step = (target[moving] - np.log(cases / controls)) * cases * controls / ((cases + controls) * variance)
         low[moving] = np.where(step > 0, np.maximum(low[moving], now), low[moving])
         high[moving] = np.where(step < 0, np.minimum(high[moving], now), high[moving])
-        inside = np.abs(step) <= np.maximum(1, (high - low)[moving] / 2)
-        shift[moving] = np.where(inside, now + step, (low + high)[moving] / 2)
-        if not len(moving := moving[np.abs(step) > 0.03]):
+        is_short = np.abs(step) <= np.maximum(1, (high - low)[moving] / 2)
+        shift[moving] = np.where(is_short, now + step, (low + high)[moving] / 2)
+        moving = moving[np.abs(step) > _LAST_STEP]
+        if not len(moving):
             break
     return shift

@@ -12,7 +12,9 @@ from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.layout import HET, LEVEL, MISSING, UNIT, Array, alt_mean, imputed_tables, pack, pad_samples
 
 _NEGLIGIBLE = 1e-7
-"""Of the largest effect in a combination."""
+"""`combine` skips an effect under this share of the largest, since a float32 sum would lose it."""
+_PANEL_CELLS = 2**22
+"""Dosages that are held as floats at a time."""
 
 
 class Features(ABC):
@@ -26,7 +28,9 @@ class Features(ABC):
     frequency: np.ndarray
 
     def __init__(self, backend: Backend, observed: np.ndarray) -> None:
-        self._backend, self._observed, self.n_samples = backend, observed, int(observed.sum())
+        self._backend = backend
+        self._observed = observed
+        self.n_samples = int(observed.sum())
 
     @abstractmethod
     def dot(self, rows: np.ndarray, n_slices: int, n_features: int = 2) -> np.ndarray:
@@ -67,7 +71,8 @@ class Features(ABC):
 
 def features_of(backend: Backend, genotypes: Array, observed: np.ndarray) -> Features:
     """`genotypes` are on the device: packed rows, or int16 levels."""
-    return (_Calls if genotypes.dtype == np.uint8 else _Dosages)(backend, genotypes, observed)
+    kind = _Calls if genotypes.dtype == np.uint8 else _Dosages
+    return kind(backend, genotypes, observed)
 
 
 class _Calls(Features):
@@ -80,20 +85,24 @@ class _Calls(Features):
         tables[1, :, HET] = UNIT
         tables[1, :, MISSING] = np.rint(UNIT * counts[:, HET] / np.maximum(self.n_called, 1))
         self.mean = (tables * counts).sum(axis=2) / (UNIT * self.n_samples)
-        self._codes, self._tables, self._centres = codes, backend.to_device(tables), backend.to_device(UNIT * self.mean)
+        self._codes = codes
+        self._tables = backend.to_device(tables)
+        self._centres = backend.to_device(UNIT * self.mean)
         a, d = tables / UNIT - self.mean[..., None]
         self._products = np.array([a * a, a * d, d * d])
         self.squares = (self._products * counts).sum(axis=2)
 
     def dot(self, rows: np.ndarray, n_slices: int, n_features: int = 2) -> np.ndarray:
-        backend, out = self._backend, np.zeros((2, len(rows), len(self._codes)))
+        backend = self._backend
+        out = np.zeros((2, len(rows), len(self._codes)))
         digits = backend.to_digits(self._upload(rows), n_slices)
         for f in range(n_features):
             out[f] = backend.to_host(backend.dot(self._codes, self._tables[f], digits, self._centres[f])) / UNIT
         return out
 
     def moments(self, weights: np.ndarray) -> np.ndarray:
-        backend, out = self._backend, np.zeros_like(self.squares)
+        backend = self._backend
+        out = np.zeros_like(self.squares)
         digits = backend.to_digits(self._upload(weights[None]), 2)
         for code, indicator in enumerate(np.eye(4, dtype=np.uint8)):
             tables = backend.to_device(np.tile(indicator, (len(self._codes), 1)))
@@ -101,8 +110,10 @@ class _Calls(Features):
         return out
 
     def _combine(self, index: np.ndarray, effects: np.ndarray) -> Array:
-        backend, chosen = self._backend, self._choose(index)
-        codes, out = self._codes[chosen], backend.xp.zeros((1, 4 * self._codes.shape[1]), np.float32)
+        backend = self._backend
+        chosen = self._choose(index)
+        codes = self._codes[chosen]
+        out = backend.xp.zeros((1, 4 * self._codes.shape[1]), np.float32)
         whole = np.zeros((2, len(self._codes)))
         whole[:, index] = effects / UNIT
         for f in np.flatnonzero(effects.any(axis=1)).tolist():
@@ -115,8 +126,10 @@ class _Calls(Features):
         return slice(None) if 2 * len(index) > len(self._codes) else self._backend.to_device(index)
 
     def _cross_products(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        backend, tables = self._backend, self._tables[0]
-        own, others = backend.to_device(first), self._choose(second)
+        backend = self._backend
+        tables = self._tables[0]
+        own = backend.to_device(first)
+        others = self._choose(second)
         mask = backend.to_device(pad_samples(self._observed[None], np.uint8)[0])
         digits = backend.expand(self._codes[own], tables[own], mask)
         sums = backend.to_host(backend.dot_digits(self._codes[others], tables[others], digits))
@@ -127,28 +140,32 @@ class _Calls(Features):
 class _Dosages(Features):
     def __init__(self, backend: Backend, levels: Array, observed: np.ndarray) -> None:
         super().__init__(backend, observed)
-        self._levels, self.mean = levels, np.zeros((2, len(levels)))
+        self._levels = levels
+        self.mean = np.zeros((2, len(levels)))
         # The second round finds what float32 lost of the means, so that a constant variant has no variance.
         for _ in range(2):
             self._centres = backend.to_device(self.mean.T, np.float32)
-            sums = self._sums(observed[None], True)[:, 0]
-            shift = sums[:2] / np.maximum(sums[5], 1)
+            sums = self._sums(observed[None], moments=True)[:, 0]
+            n_called = sums[5]
+            shift = sums[:2] / np.maximum(n_called, 1)
             self.mean = self.mean.astype(np.float32) + shift
-        self._centres, self.n_called = backend.to_device(self.mean.T, np.float32), np.rint(sums[5]).astype(np.int32)
-        self.squares = sums[2:5] - sums[5] * shift[[0, 0, 1]] * shift[[0, 1, 1]]
-        self.squares[::2], self.frequency = np.maximum(self.squares[::2], 0), self.mean[0] / 2
+        self._centres = backend.to_device(self.mean.T, np.float32)
+        self.n_called = np.rint(n_called).astype(np.int32)
+        self.frequency = self.mean[0] / 2
+        self.squares = sums[2:5] - n_called * shift[[0, 0, 1]] * shift[[0, 1, 1]]
+        self.squares[::2] = np.maximum(self.squares[::2], 0)
 
     def _sums(self, rows: np.ndarray, moments: bool) -> np.ndarray:
         sums = self._backend.feature_sums(self._levels, self._centres, self._upload(rows), moments)
         return self._backend.to_host(sums)
 
     def dot(self, rows: np.ndarray, n_slices: int, n_features: int = 2) -> np.ndarray:
-        sums = self._sums(rows, False)
+        sums = self._sums(rows, moments=False)
         sums[n_features:] = 0
         return sums
 
     def moments(self, weights: np.ndarray) -> np.ndarray:
-        return self._sums(weights[None], True)[2:5, 0]
+        return self._sums(weights[None], moments=True)[2:5, 0]
 
     def _combine(self, index: np.ndarray, effects: np.ndarray) -> Array:
         put = self._backend.to_device
@@ -157,15 +174,17 @@ class _Dosages(Features):
         )
 
     def _cross_products(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        backend, out = self._backend, np.zeros((len(first), len(second)))
         if len(first) == 1:
-            return self.dot(self.combine(np.outer([1, 0], np.arange(len(self._levels)) == first))[None], 2)[0][
-                :, second
-            ]
-        mask, step = self._upload(self._observed[None]), max(256, 2**22 // len(second))
+            effects = np.zeros((2, len(self._levels)))
+            effects[0, first] = 1
+            return self.dot(self.combine(effects)[None], n_slices=2)[0][:, second]
+        out = np.zeros((len(first), len(second)))
+        mask = self._upload(self._observed[None])
+        step = max(256, _PANEL_CELLS // len(second))
         for start in range(0, mask.shape[1], step):
-            left, right = (self._centred(index, slice(start, start + step)) for index in (first, second))
-            out += backend.to_host((left * mask[:, start : start + step]) @ right.T)
+            samples = slice(start, start + step)
+            left = self._centred(first, samples) * mask[:, samples]
+            out += self._backend.to_host(left @ self._centred(second, samples).T)
         return out
 
     def _centred(self, index: np.ndarray, samples: slice) -> Array:

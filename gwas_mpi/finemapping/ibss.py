@@ -12,7 +12,15 @@ from gwas_mpi.finemapping.likelihoods import Likelihood
 from gwas_mpi.finemapping.search import starting_effects
 
 MAX_SWEEPS = 100
+"""As in susieR."""
 _MERGING_SWEEPS = 20
+"""Twin effects are merged only in these first sweeps, so that a pair that keeps splitting again can still settle."""
+_TWIN_GAIN = 3
+"""The log Bayes factor that both twins must exceed. Weak effects overlap just by being diffuse."""
+_TWIN_OVERLAP = 0.7
+"""The share of their alphas that twins must have in common."""
+_TYPICAL_CHI_SQUARE = 400
+"""If the noise changes by a factor r, a z-score moves by about z log(r) / 2. This z^2 stands for every effect's."""
 
 
 class Fitted(NamedTuple):
@@ -22,6 +30,7 @@ class Fitted(NamedTuple):
     beta: np.ndarray  # [2, n_variants]: the additive and dominance effects, given that the effect is the variant's
     gain: float
     fit: np.ndarray
+    """[n_samples]: its posterior mean in each sample, less the covariates' part."""
     uncertainty: float
     """The posterior variance, summed over the samples."""
 
@@ -38,74 +47,84 @@ class Ensemble:
 def fit_ensembles(likelihoods: Sequence[Likelihood], model: SingleEffectModel, n_effects: int) -> list[Ensemble]:
     """Fits up to `n_effects` in each problem. They advance together, so that `model` takes many at a time."""
     runs = [_ibss(likelihood, model, n_effects) for likelihood in likelihoods]
-    answers: dict[int, Effect | None] = dict.fromkeys(range(len(runs)))
+    posteriors: dict[int, Effect | None] = dict.fromkeys(range(len(runs)))
     finished: dict[int, Ensemble] = {}
-    while answers:
-        questions = {}
-        for k, answer in answers.items():
+    while True:
+        evidence = {}
+        for k, posterior in posteriors.items():
             try:
-                questions[k] = runs[k].send(answer)
+                evidence[k] = runs[k].send(posterior)
             except StopIteration as stop:
                 finished[k] = stop.value
-        answers = dict(zip(questions, model.fit(list(questions.values())), strict=True)) if questions else {}
-    return [finished[k] for k in range(len(runs))]
+        if not evidence:
+            return [finished[k] for k in range(len(runs))]
+        posteriors = dict(zip(evidence, model.fit(list(evidence.values())), strict=True))
 
 
 def _ibss(
     likelihood: Likelihood, model: SingleEffectModel, n_effects: int
 ) -> Generator[Evidence, Effect | None, Ensemble]:
     """Yields the evidence for each single effect, and is sent its posterior."""
-    first = likelihood.evidence(2)
+    marginal = likelihood.evidence(n_features=2)
     if not likelihood.root.first.any():
-        return Ensemble([], first.z, 0, True)
+        return Ensemble([], marginal.z, n_sweeps=0, converged=True)
     effects: list[Fitted | None] = [None] * min(n_effects, len(likelihood.root.first))
-    if model.careful:
+    if model.searches:
         start = _start(likelihood, len(effects))
         effects[: len(start)] = start
     # How far the other effects and the noise have moved since each effect was fitted, in squared z-scores.
-    drift, limit, sweep = np.full(len(effects), np.inf), model.tolerance**2, 0
+    drift = np.full(len(effects), np.inf)
+    limit = model.tolerance**2
+    sweep = 0
     while (drift > limit).any() and sweep < MAX_SWEEPS:
         for k, old in enumerate(effects):
             if drift[k] <= limit:
                 continue
             before = old.fit if old else 0.0
-            for twin in _twins(effects, k) if model.careful and sweep < _MERGING_SWEEPS else ():
-                before, effects[twin] = before + effects[twin].fit, None  # type: ignore[union-attr]
+            if old and model.searches and sweep < _MERGING_SWEEPS:
+                for place, other in enumerate(effects):
+                    if other and place != k and _are_twins(old, other):
+                        before = before + other.fit
+                        effects[place] = None
             likelihood.add(-before)
-            evidence = likelihood.evidence(model.n_features) if sweep or k or old else first
+            is_first = sweep == 0 and k == 0 and not old
+            evidence = marginal if is_first else likelihood.evidence(model.n_features)
             effect = yield evidence
             effects[k] = new = _in_samples(likelihood, evidence, effect) if effect else None
             after = new.fit if new else 0.0
             likelihood.add(after)
             drift += likelihood.squared_length(after - before)
-            # Every empty place would see the same evidence, and so stay empty too.
-            drift[k if new else [place for place, other in enumerate(effects) if not other]] = 0
-        noise, sweep = likelihood.noise, sweep + 1
+            if new:
+                drift[k] = 0
+            else:  # every empty place would see the same evidence, and so stay empty too
+                drift[[place for place, other in enumerate(effects) if not other]] = 0
+        sweep += 1
+        old_noise = likelihood.noise
         likelihood.estimate_noise(sum(one.uncertainty for one in effects if one))
-        drift += 100 * np.log(likelihood.noise / noise) ** 2 * any(effects)
+        if any(effects):
+            drift += _TYPICAL_CHI_SQUARE / 4 * np.log(likelihood.noise / old_noise) ** 2
+        # Rounding alone moves a fit in proportion to its z-score, whose square is about twice its gain.
         limit = model.tolerance**2 + likelihood.precision**2 * sum(2 * one.gain for one in effects if one)
-    return Ensemble([one for one in effects if one], first.z, sweep, bool((drift <= limit).all()))
+    return Ensemble([one for one in effects if one], marginal.z, sweep, converged=bool((drift <= limit).all()))
 
 
 def _start(likelihood: Likelihood, n_effects: int) -> list[Fitted]:
-    evidence, effects = likelihood.score_test(), []
+    evidence = likelihood.score_test()
+    effects = []
     for variant, u in starting_effects(likelihood, evidence.z, n_effects):
-        alpha = (np.arange(evidence.z.shape[1]) == variant).astype(float)
-        effects.append(_in_samples(likelihood, evidence, Effect(alpha, np.outer(u, alpha), u @ u, np.inf)))
+        alpha = np.zeros(evidence.z.shape[1])
+        alpha[variant] = 1
+        effect = Effect(alpha, mean=np.outer(u, alpha), square=u @ u, gain=np.inf)
+        effects.append(_in_samples(likelihood, evidence, effect))
         likelihood.add(effects[-1].fit)
     if effects:
         likelihood.estimate_noise(0.0)
     return effects
 
 
-def _twins(effects: Sequence[Fitted | None], k: int) -> list[int]:
-    """The other effects that have settled on the same variants as effect `k`, and only split its size with it."""
-    own = effects[k]
-    return [
-        m
-        for m, other in enumerate(effects)
-        if own and other and m != k and min(own.gain, other.gain) > 3 and np.minimum(own.alpha, other.alpha).sum() > 0.7
-    ]
+def _are_twins(one: Fitted, other: Fitted) -> bool:
+    """Whether two effects have settled on the same variants, and only split one effect's size."""
+    return min(one.gain, other.gain) > _TWIN_GAIN and np.minimum(one.alpha, other.alpha).sum() > _TWIN_OVERLAP
 
 
 def _in_samples(likelihood: Likelihood, evidence: Evidence, effect: Effect) -> Fitted:

@@ -16,9 +16,11 @@ MIN_GENOTYPE_COUNT = 3
 _PRECISION = 1e-3
 """The rounding step of a residual, relative to a typical one: far below what moves a Bayes factor."""
 _LEAST_NOISE = 1e-4
-"""Of the trait's variance."""
-_STRATUM, _FARTHEST = 0.5, 14
-"""In log odds."""
+"""The residual variance is at least this share of the trait's, so that a perfect fit has finite z-scores."""
+_STRATUM = 0.5
+"""The spacing, in log odds, of the strata in which each genotype's samples are counted."""
+_MAX_LOG_ODDS = 14
+"""Samples beyond this have a risk within a millionth of 0 or 1. They share the last strata, which keeps those few."""
 
 
 class Likelihood(ABC):
@@ -31,20 +33,26 @@ class Likelihood(ABC):
 
     def __init__(self, features: Features, null: NullModel, eligible: np.ndarray) -> None:
         """Only the variants that `eligible` marks may have an effect."""
-        self.features, self.null, self.noise = features, null, null.offset.variance_ratio
+        self.features = features
+        self.null = null
+        self.noise = null.offset.variance_ratio
         self._n_slices = max(2, slices_for(null.residual[None], _PRECISION))
         counts = features.class_sums(np.zeros((2, 1, 1)), np.array([features.n_samples]))[..., 0]
         allowed = np.array([eligible, counts.min(axis=0) > MIN_GENOTYPE_COUNT - 0.5])
-        moments = features.moments(null.weights) if null.trait.family.is_logistic else features.squares
-        # The features are centred, so without weights the intercept takes nothing more.
-        rows = null.basis * null.weights if null.trait.family.is_logistic else null.basis[1:]
-        loadings = features.dot(rows, 2) if len(rows) else np.zeros((2, 0, len(eligible)))
+        if null.trait.family.is_logistic:
+            moments = features.moments(null.weights)
+            rows = null.basis * null.weights
+        else:
+            moments = features.squares
+            rows = null.basis[1:]  # the features are centred, so without weights the intercept takes nothing more
+        loadings = features.dot(rows, n_slices=2) if len(rows) else np.zeros((2, 0, len(eligible)))
         self.root = Cholesky.of(moments, loadings, allowed)
         self._inverse = self.root.inverse()
 
     @staticmethod
     def of(features: Features, null: NullModel, eligible: np.ndarray) -> "Likelihood":
-        return (_Logistic if null.trait.family.is_logistic else _Gaussian)(features, null, eligible)
+        kind = _Logistic if null.trait.family.is_logistic else _Gaussian
+        return kind(features, null, eligible)
 
     def fit_of(self, effects: np.ndarray) -> np.ndarray:
         """The fit of `effects` [2, n_variants]."""
@@ -52,10 +60,11 @@ class Likelihood(ABC):
 
     def score_test(self) -> Evidence:
         """The evidence without any effect, from the likelihood's slope and curvature there."""
-        return self._score_test(self.null.scaled_residual, 2)
+        return self._score_test(self.null.scaled_residual, n_features=2)
 
     def _score_test(self, residual: np.ndarray, n_features: int) -> Evidence:
-        scores, factor = self.features.dot(residual[None], self._n_slices, n_features)[:, 0], self.noise**-0.5
+        scores = self.features.dot(residual[None], self._n_slices, n_features)[:, 0]
+        factor = self.noise**-0.5
         return Evidence(self._inverse.transposed_times(scores) * factor, self.root.scaled(factor))
 
     def correlations(self, variant: int, feature: int) -> np.ndarray:
@@ -63,7 +72,7 @@ class Likelihood(ABC):
         unit = np.zeros((2, len(self.root.first)))
         unit[feature, variant] = 1
         row = self.fit_of(self._inverse.times(unit)) * self.null.weights
-        return self._inverse.transposed_times(self.features.dot(row[None], 2)[:, 0])
+        return self._inverse.transposed_times(self.features.dot(row[None], n_slices=2)[:, 0])
 
     def log_likelihood_gain(self, explained: np.ndarray) -> np.ndarray:
         """Of effects that explain this much of those z-scores' sum of squares."""
@@ -119,24 +128,27 @@ class _Logistic(Likelihood):
         super().__init__(features, null, eligible)
         self._predictor = np.array(null.predictor)
         self._anchor = np.median(self._predictor[null.trait.observed])
-        variances = features.class_sums(features.dot(null.weights[None], 2), null.weights.sum())[..., 0]
+        variances = features.class_sums(features.dot(null.weights[None], n_slices=2), null.weights.sum())[..., 0]
         # Covariates, relatives and uncertain calls leave less information than three plain genotypes would have. The
         # shortfall under the null model carries scores to those genotypes, and their effects back.
-        plain, adjusted = Cholesky.of_classes(np.maximum(variances, 1e-6)), self.root.scaled(self.noise**-0.5)
-        self._shortfall, self._to_classes = plain.inverse() @ adjusted, adjusted.inverse() @ plain
+        plain = Cholesky.of_classes(np.maximum(variances, 1e-6))
+        adjusted = self.root.scaled(self.noise**-0.5)
+        self._shortfall = plain.inverse() @ adjusted
+        self._to_classes = adjusted.inverse() @ plain
 
     def add(self, fit: np.ndarray | float) -> None:
         self._predictor += fit
 
     def evidence(self, n_features: int) -> Evidence:
-        null, features = self.null, self.features
-        self._predictor = fit_logistic(null.trait.filled, self._predictor, null.basis, null.trait.observed)
-        residual = (null.trait.filled - expit(self._predictor)) * null.trait.observed
+        trait = self.null.trait
+        features = self.features
+        self._predictor = fit_logistic(trait.filled, self._predictor, self.null.basis, trait.observed)
+        residual = (trait.filled - expit(self._predictor)) * trait.observed
         scores = features.dot(residual[None], self._n_slices)[:, 0] / self.noise
-        odds, strata = _stratify(self._predictor, null.trait.observed, self._anchor)
-        counts = features.class_sums(features.dot(strata, 1), strata.sum(axis=1, dtype=float))
+        odds, strata = _stratify(self._predictor, trait.observed, self._anchor)
+        counts = features.class_sums(features.dot(strata, n_slices=1), strata.sum(axis=1, dtype=float))
         z, root = logistic_evidence(self._to_classes.transposed_times(scores), counts, odds)
-        return Evidence(z * (np.array([self.root.first, self.root.second]) > 0), root @ self._shortfall)
+        return Evidence(z * self.root.usable, root @ self._shortfall)
 
     def estimate_noise(self, uncertainty: float) -> None:
         """A binary trait has none to estimate."""
@@ -145,12 +157,14 @@ class _Logistic(Likelihood):
 def _stratify(predictor: np.ndarray, observed: np.ndarray, anchor: float) -> tuple[np.ndarray, np.ndarray]:
     """A grid of odds through `anchor`, and each sample's shares [n_strata, n_samples] of the two that keep its mean."""
     samples = np.flatnonzero(observed)
-    predictor = np.clip(predictor[samples], -_FARTHEST, _FARTHEST)
+    predictor = np.clip(predictor[samples], -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
     below = np.floor((predictor - anchor) / _STRATUM).astype(int)
     grid = anchor + _STRATUM * np.arange(below.min(), below.max() + 2)
-    knots, below = expit(grid), below - below.min()
+    below -= below.min()
+    knots = expit(grid)
     upper = (expit(predictor) - knots[below]) / np.diff(knots)[below]
     shares = np.zeros((len(grid), len(observed)), np.float32)
-    shares[below, samples], shares[below + 1, samples] = 1 - upper, upper
+    shares[below, samples] = 1 - upper
+    shares[below + 1, samples] = upper
     used = shares.max(axis=1) > 1e-6
     return np.exp(grid[used]), shares[used]

@@ -9,14 +9,17 @@ class Positions:
     """The variants that `kept` marks. One of unknown position (under 1) lies at the one before it in the file."""
 
     def __init__(self, chromosome: np.ndarray, position: np.ndarray, kept: np.ndarray) -> None:
-        self.chromosome, self.position = chromosome, position.copy()
+        self.chromosome = chromosome
+        self.position = position.copy()
         self._runs: dict[int, np.ndarray] = {}
+        """Each chromosome's kept variants, in order of position."""
         order = np.argsort(chromosome, kind="stable")
         for own in np.split(order, np.flatnonzero(np.diff(chromosome[order])) + 1):
             known = position[own] > 0
             last_known = np.maximum.accumulate(np.where(known, np.arange(len(own)), known.argmax()))
             self.position[own] = np.maximum(position[own][last_known], 0)
-            if len(own := own[kept[own]]):
+            own = own[kept[own]]
+            if len(own):
                 self._runs[int(chromosome[own[0]])] = own[np.argsort(self.position[own], kind="stable")]
 
     def windows(self, most: int) -> list[np.ndarray]:
@@ -34,9 +37,11 @@ class Positions:
     def around(self, chromosome: np.ndarray, position: np.ndarray, flank: int) -> Iterator[np.ndarray]:
         """The variants within `flank` of some hits. Stretches that overlap make one locus."""
         for number, own in self._runs.items():
-            if len(hits := np.sort(position[chromosome == number])):
-                along = self.position[own]
-                for group in np.split(hits, np.flatnonzero(np.diff(hits) > 2 * flank) + 1):
-                    start, stop = np.searchsorted(along, [group[0] - flank, group[-1] + flank + 1])
-                    if stop > start:
-                        yield own[start:stop]
+            hits = np.sort(position[chromosome == number])
+            if not len(hits):
+                continue
+            along = self.position[own]
+            for group in np.split(hits, np.flatnonzero(np.diff(hits) > 2 * flank) + 1):
+                start, stop = np.searchsorted(along, [group[0] - flank, group[-1] + flank + 1])
+                if stop > start:
+                    yield own[start:stop]

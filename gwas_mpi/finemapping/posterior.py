@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from gwas_mpi.finemapping.likelihoods import Likelihood
 from gwas_mpi.options.finemapping import Finemapping
 
 _PANEL = 64
+"""Members of a set whose correlations with the rest are computed at a time."""
+_TIE = 0.999
+"""A variant whose alpha is at least this share of the last member's counts as its copy, and joins the set too."""
 
 
 @dataclass(frozen=True)
@@ -73,28 +77,30 @@ class Posterior:
 
 def summarise(likelihood: Likelihood, ensemble: Ensemble, core: slice, options: Finemapping) -> Posterior:
     """Only the sets whose most probable variant is in `core` are kept."""
-    features, root, effects = likelihood.features, likelihood.root, ensemble.effects
-    n_variants = len(root.first)
-    pip, beta = np.zeros(n_variants), np.zeros((2, n_variants))
-    for effect in effects:
+    features = likelihood.features
+    n_variants = len(features.frequency)
+    pip = np.zeros(n_variants)
+    beta = np.zeros((2, n_variants))
+    for effect in ensemble.effects:
         pip += effect.alpha * (1 - pip)
         beta += effect.alpha * effect.beta
     beta *= likelihood.null.unit / np.where(pip > 1e-290, pip, np.nan)
     own = range(n_variants)[core]
-    sets = _credible_sets(features, [e for e in effects if int(e.alpha.argmax()) in own], options)
-    top = sets[0][0].alpha.argmax() if sets else own[np.abs(ensemble.marginal[0, core]).argmax()]
+    own_effects = [effect for effect in ensemble.effects if int(effect.alpha.argmax()) in own]
+    sets = _credible_sets(features, own_effects, options)
+    top = sets[0].effect.alpha.argmax() if sets else own[np.abs(ensemble.marginal[0, core]).argmax()]
     return Posterior(
         pip=np.minimum(pip, 1),
         additive_effect=beta[0],
         dominance_effect=beta[1],
-        z=np.where(np.array([root.first, root.second]) > 0, ensemble.marginal, np.nan),
+        z=np.where(likelihood.root.usable, ensemble.marginal, np.nan),
         r2=features.correlations(np.array([top]), np.arange(n_variants))[0] ** 2,
         frequency=np.where(features.n_called > 0, features.frequency, np.nan),
         n_called=features.n_called,
-        alpha=np.array([effect.alpha for effect, _, _ in sets]).reshape(-1, n_variants),
-        members=np.array([members for _, members, _ in sets], bool).reshape(-1, n_variants),
-        purity=np.array([purity for _, _, purity in sets]),
-        log_bayes_factor=np.array([effect.gain for effect, _, _ in sets]),
+        alpha=np.array([one.effect.alpha for one in sets]).reshape(-1, n_variants),
+        members=np.array([one.members for one in sets], bool).reshape(-1, n_variants),
+        purity=np.array([one.purity for one in sets]),
+        log_bayes_factor=np.array([one.effect.gain for one in sets]),
         n_sweeps=np.array(ensemble.n_sweeps),
         converged=np.array(ensemble.converged),
     )
@@ -104,28 +110,34 @@ def _ranked(alpha: np.ndarray) -> np.ndarray:
     return np.argsort(-alpha, kind="stable")
 
 
-def _credible_sets(
-    features: Features, effects: Sequence[Fitted], options: Finemapping
-) -> list[tuple[Fitted, np.ndarray, float]]:
-    """The distinct sets that are pure enough, each with its effect and its purity."""
-    sets: dict[bytes, tuple[Fitted, np.ndarray, float]] = {}
+class _CredibleSet(NamedTuple):
+    effect: Fitted
+    members: np.ndarray  # bool [n_variants]
+    purity: float
+
+
+def _credible_sets(features: Features, effects: Sequence[Fitted], options: Finemapping) -> list[_CredibleSet]:
+    """The distinct sets that are pure enough, the strongest first."""
+    sets: dict[bytes, _CredibleSet] = {}
     for effect in sorted(effects, key=lambda effect: -effect.gain):
         order = _ranked(effect.alpha)
         ranked = effect.alpha[order]
         size = min(np.searchsorted(np.cumsum(ranked), options.coverage) + 1, (ranked > 0).sum())
         if options.method != "susie":  # susieR cuts between equal variants, though nothing tells them apart
-            size = (ranked >= 0.999 * ranked[size - 1]).sum()
+            size = (ranked >= _TIE * ranked[size - 1]).sum()
         members = np.zeros(len(order), bool)
         members[order[:size]] = True
         if members.tobytes() not in sets:
-            sets[members.tobytes()] = (effect, members, _purity(features, order[:size], options.min_purity))
-    return [found for found in sets.values() if found[2] >= options.min_purity]
+            sets[members.tobytes()] = _CredibleSet(effect, members, _purity(features, order[:size], options.min_purity))
+    return [one for one in sets.values() if one.purity >= options.min_purity]
 
 
 def _purity(features: Features, index: np.ndarray, least: float) -> float:
     """Over all pairs, but it stops once under `least`, which the first variant usually shows of a diffuse set."""
-    purity, start = 1.0, 0
+    purity = 1.0
+    start = 0
     while start < len(index) - 1 and purity >= least:
         stop = start + (_PANEL if start else 1)
-        purity, start = min(purity, np.abs(features.correlations(index[start:stop], index[start:])).min()), stop
+        purity = min(purity, np.abs(features.correlations(index[start:stop], index[start:])).min())
+        start = stop
     return float(purity)

@@ -29,17 +29,20 @@ class Problem(NamedTuple):
 
 class Solver:
     def __init__(self, backend: Backend, options: Finemapping, seed: int, min_mac: int = 0, min_maf: float = 0) -> None:
-        self._backend, self._options, self._min_mac, self._min_maf = backend, options, min_mac, min_maf
+        self._backend = backend
+        self._options = options
+        self._min_mac = min_mac
+        self._min_maf = min_maf
         self._model: SingleEffectModel = SUSIE if options.method == "susie" else DOMINANCE
         if options.method == "esnn":
             self._model = SingleEffectNetwork(backend, [int(width) for width in options.hidden], seed)
 
     def solve(self, problems: Sequence[Problem]) -> list[Posterior]:
         """No result depends on the other problems."""
-        options, likelihoods = self._options, [self._likelihood(problem) for problem in problems]
-        ensembles = fit_ensembles(likelihoods, self._model, int(options.max_effects))
+        likelihoods = [self._likelihood(problem) for problem in problems]
+        ensembles = fit_ensembles(likelihoods, self._model, int(self._options.max_effects))
         return [
-            summarise(likelihood, ensemble, problem.core, options)
+            summarise(likelihood, ensemble, problem.core, self._options)
             for problem, likelihood, ensemble in zip(problems, likelihoods, ensembles, strict=True)
         ]
 
