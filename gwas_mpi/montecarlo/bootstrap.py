@@ -10,6 +10,7 @@ from gwas_mpi.montecarlo.driver import Replicate, Result
 from gwas_mpi.penalised.problem import Fit, Point
 
 _CELLS = 2**22
+"""Variants times replicates that are held as a dense matrix at a time."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,19 @@ def intervals(estimate: Point, results: Sequence[Result], level: float) -> tuple
     drawn, beta = (np.concatenate([result[name] for result in results]) for name in ("variants", "beta"))
     replicate = np.repeat(np.arange(len(results)), [len(result["beta"]) for result in results])
     variants = np.union1d(estimate.variants, drawn)
-    place, out = np.searchsorted(variants, drawn), np.zeros((6, len(variants)))
-    out[0, np.searchsorted(variants, estimate.variants)] = estimate.beta
+    place = np.searchsorted(variants, drawn)
+    names = ("beta", "selection_frequency", "bootstrap_mean", "standard_error", "ci_lower", "ci_upper")
+    columns = {name: np.zeros(len(variants)) for name in names}
+    columns["beta"][np.searchsorted(variants, estimate.variants)] = estimate.beta
     size = max(1, _CELLS // len(results))
     for start in range(0, len(variants), size):
-        own, draws = place // size == start // size, np.zeros((len(variants[start : start + size]), len(results)))
+        run = slice(start, start + size)
+        own = (run.start <= place) & (place < run.stop)
+        draws = np.zeros((len(variants[run]), len(results)))
         draws[place[own] - start, replicate[own]] = beta[own]
+        columns["selection_frequency"][run] = (draws != 0).mean(axis=1)
+        columns["bootstrap_mean"][run] = draws.mean(axis=1)
+        columns["standard_error"][run] = draws.std(axis=1, ddof=1)
         ends = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=1)
-        out[1:, start : start + size] = (draws != 0).mean(axis=1), draws.mean(axis=1), draws.std(axis=1, ddof=1), *ends
-    names = ("beta", "selection_frequency", "bootstrap_mean", "standard_error", "ci_lower", "ci_upper")
-    return variants, dict(zip(names, out, strict=True))
+        columns["ci_lower"][run], columns["ci_upper"][run] = ends
+    return variants, columns

@@ -21,7 +21,8 @@ from gwas_mpi.streams import stream
 Result = dict[str, np.ndarray]
 _BATCH_CELLS = 2**24
 """Samples times requests in a batch, by default."""
-_MAX_BATCH = 256
+_MIN_BATCH, _MAX_BATCH = 4, 256
+"""Replicates in a batch, by default. A pass takes at most 256 residuals, so a larger batch would save none."""
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,14 @@ def run_replicates(
     checkpoints: Checkpoints | None = None,
 ) -> list[Result]:
     """Collective: the results of the replicates `indices`, on every rank. `width` is how many requests each makes."""
-    size = batch or int(np.clip(_BATCH_CELLS // (width * subject.regression.genome.n_samples), 4, _MAX_BATCH))
-    checkpoints, results = checkpoints or Checkpoints(), dict[int, Result]()
-    for key, array in (item for saved in checkpoints.load_all() for item in saved.items()):
-        index, _, name = key.partition(" ")
-        results.setdefault(int(index), {})[name] = array
+    n_samples = subject.regression.genome.n_samples
+    size = batch or int(np.clip(_BATCH_CELLS // (width * n_samples), _MIN_BATCH, _MAX_BATCH))
+    checkpoints = checkpoints or Checkpoints()
+    results: dict[int, Result] = {}
+    for saved in checkpoints.load_all():
+        for key, array in saved.items():
+            index, _, name = key.partition(" ")
+            results.setdefault(int(index), {})[name] = array
     for finished in batches(subject, routine, [index for index in indices if index not in results], size):
         arrays = {f"{index} {name}": array for index, result in finished.items() for name, array in result.items()}
         checkpoints.save(f"from {min(finished)}", arrays)

@@ -12,10 +12,17 @@ import numpy as np
 from gwas_mpi.core.kinship import Kinship
 from gwas_mpi.montecarlo.kin_groups import find_families
 
-MAX_FAMILY = 2_000
+_MAX_FAMILY = 2_000
+"""A larger family is cut at its most distant relationships, since decorrelating it takes time in its size cubed."""
 _COMMON = 10
 """Families of one shape that are enough to trade places."""
-_MAX_STRATA, _STRATUM = 20, 100
+_STRATUM = 100
+"""The fewest families in a stratum of risk, if there are several, so that each leaves many permutations."""
+_MAX_STRATA = 20
+_MAX_RESEMBLANCE = 0.95
+"""The correlation of residuals per unit of relationship. At 1, that of identical twins could not be inverted."""
+_LEAST_EIGENVALUE = 0.05
+"""Of a family's correlation matrix. Estimated relationships need not make a positive definite one."""
 
 
 class Exchange:
@@ -23,23 +30,27 @@ class Exchange:
         """`residual` has unit variance. Only families of about the same mean `risk`, if it is given, trade places."""
         self._strata: list[np.ndarray] = []
         rare: list[tuple[np.ndarray, np.ndarray]] = []
-        family, kinship = find_families(kinship, MAX_FAMILY, trait)
+        family, kinship = find_families(kinship, _MAX_FAMILY, trait)
         sizes = np.bincount(family)
         self.largest_family = int(sizes.max())
         by_family = np.argsort(family, kind="stable")
         for size in np.unique(sizes):
-            members, related = _relationships(kinship, by_family[sizes[family[by_family]] == size].reshape(-1, size))
+            of_this_size = by_family[sizes[family[by_family]] == size]
+            members, related = _relationships(kinship, of_this_size.reshape(-1, size))
             shape = np.zeros(len(members), np.int64)
             if size > 1 and len(members) >= _COMMON:
                 shape = np.unique(_degrees(related).reshape(len(members), -1), axis=0, return_inverse=True)[1]
             counts = np.bincount(shape)
             for common in np.flatnonzero(counts >= _COMMON):
                 self._strata += _by_risk(members[shape == common], risk)
-            rare += zip(members[counts[shape] < _COMMON], related[counts[shape] < _COMMON], strict=True)
+            is_rare = counts[shape] < _COMMON
+            rare += zip(members[is_rare], related[is_rare], strict=True)
         self._rest = np.concatenate([np.zeros(0, np.int64), *(members for members, _ in rare)])
         if rare:
+            # Haseman-Elston regression, of the products of relatives' residuals on their relationships.
             products = residual[kinship.pairs].prod(axis=1)
-            resemblance = np.clip(products @ kinship.values / max(kinship.values @ kinship.values, 1e-9), 0, 0.95)
+            slope = products @ kinship.values / max(kinship.values @ kinship.values, 1e-9)
+            resemblance = np.clip(slope, 0, _MAX_RESEMBLANCE)
             self._root, self._inverse_root = _roots([resemblance * related for _, related in rare])
 
     def permute(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -50,8 +61,8 @@ class Exchange:
             source[members] = rng.permuted(drawn, axis=1) if members.shape[1] == 2 else drawn
         out = rows.take(source, axis=1)
         if len(self._rest):
-            plain = self._inverse_root @ rows[:, self._rest].T
-            out[:, self._rest] = (self._root @ plain[rng.permutation(len(plain))]).T
+            decorrelated = self._inverse_root @ rows[:, self._rest].T
+            out[:, self._rest] = (self._root @ decorrelated[rng.permutation(len(decorrelated))]).T
         return out
 
 
@@ -61,7 +72,8 @@ def _relationships(kinship: Kinship, members: np.ndarray) -> tuple[np.ndarray, n
     place = np.full(len(kinship.diagonal), -1)
     place[members.ravel()] = np.arange(members.size)
     own = place[kinship.pairs[:, 0]] >= 0
-    (first, second), rows = place[kinship.pairs[own]].T, np.zeros((members.size, size))
+    first, second = place[kinship.pairs[own]].T
+    rows = np.zeros((members.size, size))
     rows[first, second % size] = rows[second, first % size] = kinship.values[own]
     related = rows.reshape(n_families, size, size)
     order = np.argsort((8.0 ** _degrees(related)).sum(axis=2), axis=1, kind="stable")
@@ -85,5 +97,7 @@ def _roots(blocks: list[np.ndarray]) -> list[Any]:
     """The square root of the identity plus these diagonal blocks, and its inverse, as sparse matrices."""
     from scipy.sparse import block_diag
 
-    spectra = [(np.maximum(1 + values, 0.05), vectors) for values, vectors in map(np.linalg.eigh, blocks)]
-    return [block_diag([v * values**power @ v.T for values, v in spectra], "csr") for power in (0.5, -0.5)]
+    spectra = [(np.maximum(1 + values, _LEAST_EIGENVALUE), vectors) for values, vectors in map(np.linalg.eigh, blocks)]
+    return [
+        block_diag([vectors * values**power @ vectors.T for values, vectors in spectra], "csr") for power in (0.5, -0.5)
+    ]

@@ -9,6 +9,7 @@ from gwas_mpi.core.traits import Trait
 
 log = logging.getLogger(__name__)
 _LARGEST_SHARE = 0.05
+"""Of the samples, in one family. A family stays whole, so a larger one would unbalance folds and halves."""
 _LEAST_RELATIONSHIPS = (0, 2**-2.5, 2**-1.5, np.inf)
 """Any, second degree, first degree, and none."""
 
@@ -20,9 +21,8 @@ def find_families(kinship: Kinship, largest: float, trait: str) -> tuple[np.ndar
     """
     n_samples = len(kinship.diagonal)
     for least in _LEAST_RELATIONSHIPS:
-        kept = Kinship(
-            kinship.diagonal, kinship.pairs[kinship.values >= least], kinship.values[kinship.values >= least]
-        )
+        is_close = kinship.values >= least
+        kept = Kinship(kinship.diagonal, kinship.pairs[is_close], kinship.values[is_close])
         family = np.arange(n_samples)
         if len(kept.values):
             from scipy.sparse import coo_array
@@ -48,7 +48,7 @@ class KinGroups:
         sizes = np.bincount(self.of_sample)
         cases = np.zeros(len(trait.values)) if trait.n_cases is None else trait.values
         self._cases = np.bincount(self.of_sample, cases).astype(np.int64)
-        kind = self._cases * (sizes.max() + 1) + sizes
+        kind = self._cases * (sizes.max() + 1) + sizes  # one number for each count of cases and size
         order = np.argsort(kind, kind="stable")
         self._strata = np.split(order, np.flatnonzero(np.diff(kind[order])) + 1)
 

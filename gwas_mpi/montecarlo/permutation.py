@@ -17,8 +17,13 @@ from gwas_mpi.penalised.solver import solve
 
 ALPHAS = (0.1, 0.05, 0.01, 0.001)
 _TIE = 1e-5
+"""Statistics this close, relatively, are equal to within the rounding of single precision."""
 _COARSE_STEP, _FINE_STEP = 0.95, 0.995
+"""Ratios of successive lambdas: above every null maximum, where no p-value depends on the step, and among them."""
 _MAX_ENTRIES = 2_000
+"""Active variants at which the trait's own path stops, which bounds its cost."""
+_LEAST_VARIANCE = 1e-6
+"""A variant with less than this left after the covariates is not tested."""
 
 
 @dataclass(frozen=True)
@@ -40,30 +45,32 @@ class _Residuals:
         self._kinship = subject.kinship
         self.weights = segment.null.weights
         self.basis = segment.null.basis
-        self.root = np.sqrt(self.weights)
+        self.root_weights = np.sqrt(self.weights)
         self.residual = self.adjust(segment.null.residual)
 
     def adjust(self, residual: np.ndarray) -> np.ndarray:
         return residual - self.weights * (self.basis @ residual @ self.basis)
 
-    def spread(self, residual: np.ndarray, ratio: float | None = None) -> float:
+    def standard_error(self, residual: np.ndarray, ratio: float | None = None) -> float:
         """The standard deviation of x . residual, for an adjusted variant x of unit weighted length."""
         variance = self._null.trait.family.dispersion(residual @ residual, len(residual) - len(self.basis))
         return np.sqrt(variance * (ratio or self._kinship.variance_ratio(residual, np.ones(len(residual)))))
 
 
 class Permutation:
-    """For the lasso's entry lambda, or for the |z| of score tests if there is a `scale`."""
+    """Each replicate gives the lasso's largest entry lambda; or, once `score_tests` has run, the largest |z|."""
 
     def __init__(self, subject: TraitData, segments: Sequence[Segment]) -> None:
-        self._subject, self._nulls = subject, [_Residuals(subject, segment) for segment in segments]
-        self._pearson = np.array([null.residual / null.root for null in self._nulls])
-        first, standard = self._nulls[0], self._pearson[0] / self._pearson[0].std()
+        self._subject = subject
+        self._nulls = [_Residuals(subject, segment) for segment in segments]
+        self._pearson = np.array([null.residual / null.root_weights for null in self._nulls])
         log_odds = segments[0].null.predictor
         risk = None if log_odds is None else expit(log_odds)
-        self.exchange = Exchange(subject.kinship, standard, risk, subject.trait.name)
-        self._spread = first.spread(first.residual)
+        standardised = self._pearson[0] / self._pearson[0].std()
+        self.exchange = Exchange(subject.kinship, standardised, risk, subject.trait.name)
+        self._standard_error = self._nulls[0].standard_error(self._nulls[0].residual)
         self._scale: np.ndarray | None = None
+        """[n_variants]: what turns a score into z; 0 for a variant that is not tested."""
 
     def score_tests(self) -> np.ndarray:
         """Collective: each variant's z, or NaN. From now on, replicates give the largest |z|."""
@@ -71,23 +78,27 @@ class Permutation:
         found = np.zeros((2, len(genome)))
         for null in self._nulls:
             ratio = null.segment.null.offset.variance_ratio if null.segment.is_calibrated else None
-            residual = null.residual / null.spread(null.residual, ratio)
+            residual = null.residual / null.standard_error(null.residual, ratio)
             rows = np.vstack([residual, null.basis * null.weights])
             for place, sums in genome.moments(rows, null.weights, null.segment.within):
-                left = sums[-1] - (sums[1:-1] ** 2).sum(axis=0)
-                usable = (left > LEAST_LEFT * sums[-1]) & (left > 1e-6)
-                found[:, place] = sums[0], usable / np.sqrt(np.maximum(left, 1e-6))
+                scores, loadings, squares = sums[0], sums[1:-1], sums[-1]
+                variance = squares - (loadings**2).sum(axis=0)
+                usable = (variance > LEAST_LEFT * squares) & (variance > _LEAST_VARIANCE)
+                found[:, place] = scores, np.where(usable, 1 / np.sqrt(np.maximum(variance, _LEAST_VARIANCE)), 0)
         scores, self._scale = genome.ranks.allreduce(found)
         return np.where(self._scale > 0, scores * self._scale, np.nan)
 
     def routine(self, replicate: Replicate) -> Generator[list[Scan], Any, dict[str, Any]]:
         scans = []
         for null, row in zip(self._nulls, self.exchange.permute(self._pearson, replicate.rng), strict=True):
-            residual = null.adjust(row * null.root)
-            # Each statistic is put on the trait's own scale, which allows for any relatives that were parted.
-            residual *= (self._spread if self._scale is None else len(residual)) / null.spread(residual)
+            residual = null.adjust(row * null.root_weights)
+            # Each statistic is put on the trait's own scale, which allows for any relatives that were parted. A scan
+            # takes a mean over the samples, where z needs their sum.
+            target = self._standard_error if self._scale is None else len(residual)
+            residual *= target / null.standard_error(residual)
             scans.append(Scan(residual, scale=self._scale, within=null.segment.within))
-        return {"maximum": max(best.scores.max(initial=0) for best in (yield scans))}
+        found = yield scans
+        return {"maximum": max(best.scores.max(initial=0) for best in found)}
 
     def entry_lambdas(self, maxima: np.ndarray) -> tuple[np.ndarray, Path]:
         """Collective: the lambda by which each variant has entered the trait's path, or NaN.
@@ -95,10 +106,11 @@ class Permutation:
         The path runs down to the least of the null's `maxima`, in finer steps once it is among them.
         """
         regression = self._subject.regression
-        first = solve(regression, [Fit(lambdas=[1], relative=True)])[0]
-        lambdas = [(1 - 1e-3) * first.lambda_max]
-        while lambdas[-1] > max(maxima.min(), 1e-3 * first.lambda_max):
-            lambdas.append(lambdas[-1] * (_COARSE_STEP if lambdas[-1] * _COARSE_STEP > maxima.max() else _FINE_STEP))
+        lambda_max = solve(regression, [Fit(lambdas=[1], relative=True)])[0].lambda_max
+        lambdas = [(1 - 1e-3) * lambda_max]  # just below it, so that the first variant has entered
+        while lambdas[-1] > max(maxima.min(), 1e-3 * lambda_max):
+            step = _COARSE_STEP if lambdas[-1] * _COARSE_STEP > maxima.max() else _FINE_STEP
+            lambdas.append(lambdas[-1] * step)
         path = solve(regression, [Fit(lambdas=lambdas, max_active=_MAX_ENTRIES)])[0]
         entry = np.full(len(regression.genome), np.nan)
         for point in path.points[::-1]:

@@ -12,6 +12,7 @@ from gwas_mpi.penalised.problem import Fit, TraitError
 from gwas_mpi.structure.clumping import clump
 
 _USUAL_Q = 50
+"""The default number of variants that a half selects. Among few variants, the bound needs fewer."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Stability:
     """On the expected number of stable variants that are noise."""
 
     def routine(self, replicate: Replicate) -> Generator[Fit, Any, dict[str, Any]]:
-        side = replicate.index % 2 * self.pairs
+        side = replicate.index % 2 if self.pairs else 0
         half = replicate.subject.families.split(replicate.rng_of(replicate.index - side), 2) == side
         path = yield Fit(weights=half, max_active=self.q)
         selected = path.points[-1].variants if path.points else np.zeros(0, np.int64)
@@ -33,7 +34,10 @@ class Stability:
 
 
 def false_selections(threshold: np.ndarray, q: int, p: int, n_pairs: int) -> np.ndarray:
-    """Meinshausen and Buehlmann's bound, or Shah and Samworth's for `n_pairs` > 0 where that holds and is lower."""
+    """Meinshausen and Buehlmann's bound, or Shah and Samworth's for `n_pairs` > 0 where that holds and is lower.
+
+    It bounds the expected number of noise variants that reach `threshold`, when each half selects q of p variants.
+    """
     bound = q**2 / p / (2 * threshold - 1)
     if not n_pairs:
         return bound
@@ -46,10 +50,11 @@ def false_selections(threshold: np.ndarray, q: int, p: int, n_pairs: int) -> np.
 
 def plan_stability(q: int | None, p: int, n_replicates: int, pairs: bool, allowed: float) -> Stability:
     """The lowest threshold at which at most `allowed` false selections are expected among `p` variants."""
-    q = q or int(np.clip(np.sqrt(0.8 * allowed * p), 1, _USUAL_Q))
+    q = q or int(np.clip(np.sqrt(0.8 * allowed * p), 1, _USUAL_Q))  # the plain bound's q at a threshold of 0.9
     thresholds = np.arange(n_replicates // 2 + 1, n_replicates + 1) / n_replicates
-    bounds = false_selections(thresholds, q, p, n_replicates // 2 * pairs)
-    if not len(enough := np.flatnonzero(bounds <= allowed * (1 + 1e-12))) or q >= p:
+    bounds = false_selections(thresholds, q, p, n_pairs=n_replicates // 2 if pairs else 0)
+    enough = np.flatnonzero(bounds <= allowed * (1 + 1e-12))
+    if not len(enough) or q >= p:
         raise TraitError(
             f"selecting {q:,} of {p:,} variants cannot keep the expected false selections to {allowed:g}; "
             "lower --max-active, or raise --false-selections"
@@ -75,11 +80,21 @@ def tally(
     """Collective. `chromosome` and `position` cover the genome."""
     selected = [result["selected"] for result in results]
     variants, place, counts = np.unique(np.concatenate(selected), return_inverse=True, return_counts=True)
-    order, lead = np.argsort(-counts, kind="stable"), np.arange(len(variants))
+    order = np.argsort(-counts, kind="stable")
+    lead = np.arange(len(variants))
     if len(variants):
-        rows, ranked = genome.genotypes.gather_rows(variants), variants[order]
-        about = (genome.n_samples, chromosome[ranked], position[ranked], r2, window)
-        lead[order] = order[clump(genome.backend, lambda places: rows[order[places]], *about)]
-    votes = np.unique(lead[place] * len(results) + np.repeat(np.arange(len(results)), list(map(len, selected))))
+        rows = genome.genotypes.gather_rows(variants)
+        leads = clump(
+            genome.backend,
+            read=lambda places: rows[order[places]],
+            n_samples=genome.n_samples,
+            chromosome=chromosome[variants[order]],
+            position=position[variants[order]],
+            least_r2=r2,
+            window=window,
+        )
+        lead[order] = order[leads]
+    replicate = np.repeat(np.arange(len(results)), list(map(len, selected)))
+    votes = np.unique(lead[place] * len(results) + replicate)  # a replicate votes once for a clump
     clump_counts = np.bincount(votes // len(results), minlength=len(variants))
     return Selections(variants, counts / len(results), variants[lead], clump_counts[lead] / len(results))
