@@ -17,9 +17,12 @@ from gwas_mpi.errors import GwasError
 from gwas_mpi.parallel import Ranks, Task
 
 FOLDER = "checkpoints"
-MAGIC, VERSION = b"gwas-mpi checkpoints", 1
+MAGIC = b"gwas-mpi checkpoints"
+VERSION = 1
 _HEAD = struct.Struct("<IIQI")
 """The length of a record's key, its number of parts, its bytes after this head, and their CRC-32."""
+_OFFSET_BYTES = 8
+"""After its key, a record has an offset for the start of each part, and one for the end of the last."""
 Blob = bytes | bytearray | memoryview
 
 
@@ -30,13 +33,20 @@ class CheckpointLog:
     """
 
     def __init__(self, folder: Path, ranks: Ranks, task: Task) -> None:
-        self.folder, self._ranks, self.task = folder, ranks, task
+        self.folder = folder
+        self._ranks = ranks
+        self.task = task
         self._prefix = f"task-{task.number}-of-{task.count}-" if task.count > 1 else ""
-        self._path, self._lock = folder / f"{self._prefix}{uuid.uuid4().hex}.log", threading.Lock()
+        self._path = self._new_path()
+        self._lock = threading.Lock()
         self._index: dict[str, tuple[Path, int]] = {}
+        """Each record's log, and where in it the record's parts begin."""
         logs = ranks.on_first(lambda: sorted(folder.glob(f"{self._prefix}*.log")))
         self._new = {key: (logs[i], at) for i in ranks.share(len(logs)) for key, at in _whole_records(logs[i])}
         self.sync()
+
+    def _new_path(self) -> Path:
+        return self.folder / f"{self._prefix}{uuid.uuid4().hex}.log"
 
     def __len__(self) -> int:
         return len(self._index)
@@ -55,7 +65,9 @@ class CheckpointLog:
             self._index |= records
 
     def put(self, key: str, parts: Sequence[Blob]) -> None:
-        body = [key.encode(), np.cumsum([0, *map(len, parts)], dtype="<u8").tobytes(), *parts]
+        name = key.encode()
+        offsets = np.cumsum([0, *map(len, parts)], dtype="<u8").tobytes()
+        body = [name, offsets, *parts]
         checksum = 0
         for piece in body:
             checksum = deflate.crc32(piece, checksum)
@@ -65,18 +77,19 @@ class CheckpointLog:
                 with self._path.open("ab") as file:
                     if not file.tell():
                         file.write(MAGIC + bytes([VERSION]))
-                    at = file.tell() + _HEAD.size + len(body[0])
-                    file.writelines([_HEAD.pack(len(body[0]), len(parts), sum(map(len, body)), checksum), *body])
+                    start = file.tell() + _HEAD.size + len(name) + len(offsets)
+                    file.writelines([_HEAD.pack(len(name), len(parts), sum(map(len, body)), checksum), *body])
             except BaseException:  # nothing may follow half a record
-                self._path = self._path.with_name(f"{self._prefix}{uuid.uuid4().hex}.log")
+                self._path = self._new_path()
                 raise
-            self._new[key] = self._path, at + len(body[1])
+            self._new[key] = self._path, start
 
     def get(self, key: str, part: int, n_parts: int) -> bytes:
         """One of the `n_parts` of a record that was there at the last `sync`."""
         path, start = self._index[key]
         with path.open("rb") as file:
-            low, high = struct.unpack("<2Q", os.pread(file.fileno(), 16, start - 8 * (n_parts + 1 - part)))
+            offset_at = start - _OFFSET_BYTES * (n_parts + 1 - part)
+            low, high = struct.unpack("<2Q", os.pread(file.fileno(), 2 * _OFFSET_BYTES, offset_at))
             file.seek(start + low)
             return file.read(high - low)
 
@@ -100,13 +113,18 @@ class CheckpointLog:
 def _whole_records(path: Path) -> Iterator[tuple[str, int]]:
     """Each sound record's key, and where its parts begin."""
     with path.open("rb") as file:
-        opening, size = file.read(len(MAGIC) + 1), path.stat().st_size
+        size = path.stat().st_size
+        opening = file.read(len(MAGIC) + 1)
         if opening[:-1] != MAGIC:
             return
         if opening[-1] > VERSION:
             raise GwasError(f"{path}: format {opening[-1]} is newer than this release reads ({VERSION}); upgrade")
         while len(head := file.read(_HEAD.size)) == _HEAD.size:
-            (key_length, n_parts, length, checksum), at = _HEAD.unpack(head), file.tell()
-            if not key_length or at + length > size or deflate.crc32(body := file.read(length)) != checksum:
+            key_length, n_parts, length, checksum = _HEAD.unpack(head)
+            start = file.tell()
+            if not key_length or start + length > size:
                 return
-            yield body[:key_length].decode(), at + key_length + 8 * (n_parts + 1)
+            body = file.read(length)
+            if deflate.crc32(body) != checksum:
+                return
+            yield body[:key_length].decode(), start + key_length + _OFFSET_BYTES * (n_parts + 1)

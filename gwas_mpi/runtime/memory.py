@@ -9,22 +9,21 @@ _CGROUPS = Path("/sys/fs/cgroup")
 def free_memory() -> int:
     """Bytes: the least of what the machine and each enclosing cgroup have left, counting the disk cache as free."""
     machine = _fields(Path("/proc/meminfo")).get("MemAvailable:", 0) * 1024
-    free = [machine or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    free: list[int | None] = [machine or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     membership = Path("/proc/self/cgroup")
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
+        if controllers in ("", "memory"):  # version 2 names no controller
             own = Path(group.lstrip("/"))
-            free += [
-                left for part in (own, *own.parents) if (left := cgroup_free(_CGROUPS / controllers / part)) is not None
-            ]
-    return min(free)
+            free += [cgroup_free(_CGROUPS / controllers / part) for part in (own, *own.parents)]
+    return min(n_bytes for n_bytes in free if n_bytes is not None)
 
 
 def cgroup_free(folder: Path) -> int | None:
     """For a cgroup of version 2 or 1; None if it sets no limit."""
     for name, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
-        if (folder / name).exists() and (limit := (folder / name).read_text().strip()).isdecimal():
+        limit = (folder / name).read_text().strip() if (folder / name).exists() else ""
+        if limit.isdecimal():
             return max(0, int(limit) - _fields(folder / "memory.stat").get(used, 0))
     return None
 

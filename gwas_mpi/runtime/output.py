@@ -20,14 +20,17 @@ def fingerprint(inputs: Sequence[Path], *settings: object) -> str:
     """Identifies a step by its input files (place, size and time of change) and its settings."""
     files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
     shown = [setting.identity() if isinstance(setting, Options) else repr(setting) for setting in settings]
-    return hashlib.sha256(f"({files!r}, ({', '.join(shown)}{',' * (len(shown) == 1)}))".encode()).hexdigest()[:16]
+    as_tuple = f"({shown[0]},)" if len(shown) == 1 else f"({', '.join(shown)})"
+    return hashlib.sha256(f"({files!r}, {as_tuple})".encode()).hexdigest()[:16]
 
 
 class OutputFolder:
     """Methods are collective, and all ranks must see the same file system."""
 
     def __init__(self, path: Path, ranks: Ranks, overwrite: bool) -> None:
-        self.path, self._ranks, self._overwrite = path, ranks, overwrite
+        self.path = path
+        self._ranks = ranks
+        self._overwrite = overwrite
         try:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -93,14 +96,15 @@ class SharedFiles:
     """Files in a staging folder to which each rank appends its own part. None stays open between writes."""
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self._folder, self._ranks = folder, ranks
+        self._folder = folder
+        self._ranks = ranks
         self._part(ranks.rank).mkdir(exist_ok=True)
 
     def _part(self, rank: int) -> Path:
         return self._folder / f"rank{rank}" if rank else self._folder
 
     def begin(self, name: str, header: bytes) -> None:
-        self.append(name, b"" if self._ranks.rank else header)
+        self.append(name, header if self._ranks.rank == 0 else b"")
 
     def append(self, name: str, data: bytes | memoryview) -> None:
         with (self._part(self._ranks.rank) / name).open("ab") as file:

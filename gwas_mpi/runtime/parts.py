@@ -25,9 +25,11 @@ def mark_done(folders: Sequence[Path], task: Task, record: dict[str, Any]) -> No
         "format": checkpoint_log.VERSION,
         "task": task.number,
         "tasks": task.count,
-        "steps": [f.name for f in folders],
+        "steps": [folder.name for folder in folders],
+        "folder": str(Path.cwd()),
+        "inputs": _stamps(list(record["input_bytes"])),
+        "record": record,
     }
-    mark |= {"folder": str(Path.cwd()), "inputs": _stamps(list(record["input_bytes"])), "record": record}
     folders[0].mkdir(parents=True, exist_ok=True)
     draft = folders[0] / f"draft-{task.number}-{os.getpid()}"
     draft.write_text(json.dumps(mark, indent=1, default=str))
@@ -69,8 +71,8 @@ def find_array(folders: Sequence[Path]) -> TaskArray:
             f"{len(missing)} of {first['tasks']} tasks have not finished: {few(missing, 50)}; "
             f"run each again, as --task {missing[0]}/{first['tasks']}"
         )
-    then = {str(Path(first["folder"], name)): stamp for name, stamp in first["inputs"].items()}
-    if changed := [name for name, stamp in then.items() if _stamps([name]).get(name) != stamp]:
+    recorded = {str(Path(first["folder"], name)): stamp for name, stamp in first["inputs"].items()}
+    if changed := [name for name, stamp in recorded.items() if _stamps([name]).get(name) != stamp]:
         raise GwasError(f"{few(changed, 3)}: changed or gone since the tasks ran, so their parts cannot be joined")
     steps = dict.fromkeys(path.parent.with_name(step) for path, mark in marks.items() for step in mark["steps"])
     return TaskArray(first["record"]["command"], first["record"]["options"], Path(first["folder"]), list(steps))

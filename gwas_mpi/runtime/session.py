@@ -47,7 +47,7 @@ class Session:
     """This run's entries in run.json."""
     task: Task
     _at_end: ExitStack
-    _ledgers: list[CheckpointLog] = field(default_factory=list)
+    _checkpoint_logs: list[CheckpointLog] = field(default_factory=list)
     counts: dict[tuple[str, str], Count] = field(default_factory=dict)
     """By group and label."""
     failures: dict[str, Failure] = field(default_factory=dict)
@@ -55,11 +55,14 @@ class Session:
     def checkpoints(self, step: str) -> CheckpointLog:
         """Collective: the records of the step with this fingerprint. They are deleted when the command succeeds."""
         folder = self.output.path / checkpoint_log.FOLDER
-        self._ledgers.append(found := CheckpointLog(folder / step, self.ranks, self.task))
+        found = CheckpointLog(folder / step, self.ranks, self.task)
+        self._checkpoint_logs.append(found)
         if len(found):
             log.info("Going on from %s finished pieces of work in %s", f"{len(found):,}", found.folder)
-        elif len(self._ledgers) == 1 and (others := [path.name for path in folder.glob("*") if path.name != step]):
-            log.warning("%s holds work on other inputs or options (%s), which is not used", folder, few(others, 3))
+        elif len(self._checkpoint_logs) == 1:
+            others = [path.name for path in folder.glob("*") if path.name != step]
+            if others:
+                log.warning("%s holds work on other inputs or options (%s), which is not used", folder, few(others, 3))
         return found
 
     def own_work(self, sizes: np.ndarray, is_done: Callable[[int], bool]) -> list[int]:
@@ -123,11 +126,12 @@ class Session:
 
 @contextmanager
 def open_session(command: str, common: Common, *others: Options) -> Iterator[Session]:
-    start, ranks = time.perf_counter(), world()
+    start = time.perf_counter()
+    ranks = world()
     n_threads = min(common.threads or ranks.n_cores(), numba.config.NUMBA_NUM_THREADS)
     output = OutputFolder(common.out, ranks, common.overwrite)
     task = _task(others)
-    speaks = ranks.rank == 0 and not common.quiet
+    to_stderr = ranks.rank == 0 and not common.quiet
     log_name = f"run.task-{task.number}.log" if task.count > 1 else "run.log"
     with ExitStack() as stack:
         stack.callback(numba.set_num_threads, numba.get_num_threads())
@@ -135,30 +139,38 @@ def open_session(command: str, common: Common, *others: Options) -> Iterator[Ses
         # The kernels own the cores: idle BLAS threads would spin against them.
         stack.enter_context(threadpoolctl.threadpool_limits(1, "blas"))
         file = logging.FileHandler(output.path / log_name, encoding="utf-8") if ranks.rank == 0 else None
-        stack.enter_context(_logging_to(file, speaks))
+        stack.enter_context(_logging_to(file, to_stderr))
         backend = open_backend(common.device, ranks.local_rank)
         stack.enter_context(backend.explaining_errors())
-        log.info(
-            "gwas-mpi %s %s: %s; %d rank(s) of %d thread(s)",
-            *(__version__, command, backend.description, ranks.size, n_threads),
-        )
-        progress = Progress(bars=speaks and sys.stderr.isatty())
-        options = {name: value for group in (*others, common) for name, value in asdict(group).items()}
-        record: dict[str, Any] = {"version": __version__, "command": command, "options": options, "seed": common.seed}
-        record |= {"device": backend.description, "ranks": ranks.size, "threads": n_threads}
-        record |= {"input_bytes": {}, "counts": {}, "seconds": progress.seconds}
+        workers = f"{ranks.size} rank(s) of {n_threads} thread(s)"
+        log.info("gwas-mpi %s %s: %s; %s", __version__, command, backend.description, workers)
+        progress = Progress(bars=to_stderr and sys.stderr.isatty())
+        record: dict[str, Any] = {
+            "version": __version__,
+            "command": command,
+            "options": {name: value for group in (*others, common) for name, value in asdict(group).items()},
+            "seed": common.seed,
+            "device": backend.description,
+            "ranks": ranks.size,
+            "threads": n_threads,
+            "input_bytes": {},
+            "counts": {},
+            "seconds": progress.seconds,
+        }
         session = Session(ranks, backend, common.memory_bytes, common.seed, output, progress, record, task, stack)
         yield session
         ranks.allgather(None)
         progress.seconds["Total"] = seconds = time.perf_counter() - start
         if task.count > 1:
-            ranks.on_first(lambda: parts.mark_done([book.folder for book in session._ledgers], task, record))
+            folders = [checkpoints.folder for checkpoints in session._checkpoint_logs]
+            ranks.on_first(lambda: parts.mark_done(folders, task, record))
             log.info("Task %d of %d finished in %.1f s", task.number, task.count, seconds)
             log.warning("There are no tables until all tasks are joined: gwas-mpi merge --out %s", output.path)
             return
         _finish_record(output, record)
-        for book in session._ledgers if ranks.rank == 0 else ():
-            book.discard()
+        if ranks.rank == 0:
+            for checkpoints in session._checkpoint_logs:
+                checkpoints.discard()
         log.info("Finished in %.1f s. Results are in %s", seconds, output.path)
 
 
@@ -192,8 +204,9 @@ def _finish_record(output: OutputFolder, record: dict[str, Any]) -> None:
 
 @contextmanager
 def _logging_to(file: logging.Handler | None, stderr: bool) -> Iterator[None]:
-    handlers = [file or logging.NullHandler(), *([StderrHandler()] if stderr else [])]
-    handlers[0].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    file = file or logging.NullHandler()
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handlers = [file, StderrHandler()] if stderr else [file]
     level, propagate = log.level, log.propagate
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -202,9 +215,9 @@ def _logging_to(file: logging.Handler | None, stderr: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        expected = isinstance(error, GwasError)
-        details = None if expected else sys.exc_info()
-        handlers[0].handle(log.makeRecord(log.name, logging.ERROR, "", 0, "%s", (error,), details))
+        # To the file alone, since the caller reports the error itself.
+        traceback = None if isinstance(error, GwasError) else sys.exc_info()
+        file.handle(log.makeRecord(log.name, logging.ERROR, "", 0, "%s", (error,), traceback))
         raise
     finally:
         for handler in handlers:

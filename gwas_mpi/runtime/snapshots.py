@@ -1,4 +1,4 @@
-"""A method's checkpoints on disk: finished results in a ledger, and the latest state of each loop beside it."""
+"""A method's checkpoints on disk: finished results in a log, and the latest state of each loop beside it."""
 
 import hashlib
 import logging
@@ -26,40 +26,42 @@ _BYTES_WORTH_KEEPING = 2**28
 
 
 class StoredCheckpoints(Checkpoints):
-    def __init__(self, ledger: CheckpointLog, ranks: Ranks) -> None:
-        self._ledger, self._ranks, self._prefix, self._n_loops = ledger, ranks, "", 0
+    def __init__(self, records: CheckpointLog, ranks: Ranks, prefix: str = "") -> None:
+        self._records = records
+        self._ranks = ranks
+        self._prefix = prefix
+        self._n_loops = 0
 
     def within(self, name: str) -> "StoredCheckpoints":
-        inner = StoredCheckpoints(self._ledger, self._ranks)
-        inner._prefix = f"{self._prefix}{name!r}/"
-        return inner
+        return StoredCheckpoints(self._records, self._ranks, f"{self._prefix}{name!r}/")
 
-    def _loops(self) -> str:
+    def _loop_prefix(self) -> str:
         return "loop-" + _digest(self._prefix)
 
     def load(self, name: str) -> Arrays | None:
-        return self._ledger.get_arrays(self._prefix + name) if self._prefix + name in self._ledger else None
+        return self._records.get_arrays(self._prefix + name) if self._prefix + name in self._records else None
 
     def load_all(self) -> list[Arrays]:
-        return [self._ledger.get_arrays(key) for key in self._ledger if key.startswith(self._prefix)]
+        return [self._records.get_arrays(key) for key in self._records if key.startswith(self._prefix)]
 
     def save(self, name: str, arrays: Mapping[str, Any]) -> None:
         self.save_for_later(name, arrays)
-        self._ledger.sync()
+        self._records.sync()
 
     def save_for_later(self, name: str, arrays: Mapping[str, Any]) -> None:
         if self._ranks.rank == 0:
-            self._ledger.put_arrays(self._prefix + name, arrays)
+            self._records.put_arrays(self._prefix + name, arrays)
 
     def forget_loops(self) -> None:
-        for folder in self._ledger.folder.glob(f"{self._loops()}-*") if self._ranks.rank == 0 else ():
-            shutil.rmtree(folder, ignore_errors=True)
+        if self._ranks.rank == 0:
+            for folder in self._records.folder.glob(f"{self._loop_prefix()}-*"):
+                shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
     def loop(self, *identity: object) -> Iterator[Loop]:
         self._n_loops += 1
-        name = f"{self._loops()}-{_digest(self._n_loops, self._ranks.size, identity)}"
-        loop = _StoredLoop(self._ledger.folder / name, self._ranks)
+        name = f"{self._loop_prefix()}-{_digest(self._n_loops, self._ranks.size, identity)}"
+        loop = _StoredLoop(self._records.folder / name, self._ranks)
         SIGNAL.deferred = True
         try:
             yield loop
@@ -69,38 +71,43 @@ class StoredCheckpoints(Checkpoints):
             raise StoppedError
 
 
-def _digest(*about: object) -> str:
-    return hashlib.sha256(repr(about).encode()).hexdigest()[:12]
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 class _StoredLoop(Loop):
-    """Snapshots are numbered ledgers. One is deleted only when every rank has written a later one."""
+    """Snapshots are numbered checkpoint logs. One is deleted only when every rank has written a later one."""
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self._folder, self._ranks, self._started = folder, ranks, time.monotonic()
-        self._last, self._numbers = self._started, ranks.on_first(lambda: sorted(int(p.name) for p in folder.glob("*")))
+        self._folder = folder
+        self._ranks = ranks
+        self._started = self._last_saved = time.monotonic()
+        self._numbers = ranks.on_first(lambda: sorted(int(path.name) for path in folder.glob("*")))
         for number in reversed(self._numbers):
-            ledger = CheckpointLog(folder / str(number), ranks, Task())
-            if all(str(rank) in ledger for rank in range(ranks.size)):
-                self.resumed = ledger.get_arrays(str(ranks.rank))
+            snapshot = CheckpointLog(folder / str(number), ranks, Task())
+            if all(str(rank) in snapshot for rank in range(ranks.size)):
+                self.resumed = snapshot.get_arrays(str(ranks.rank))
                 log.info("Going on from a snapshot of this fit")
                 break
 
     def turn(self, state: Callable[[], Mapping[str, Any]]) -> None:
-        self._keep(state, time.monotonic() - self._last >= INTERVAL)
+        self._save(state, time.monotonic() - self._last_saved >= INTERVAL)
 
     def finish(self, state: Callable[[], Mapping[str, Any]], n_bytes: int) -> None:
-        self._keep(state, time.monotonic() - self._started >= WORTH_KEEPING * max(1, n_bytes / _BYTES_WORTH_KEEPING))
+        self._save(state, time.monotonic() - self._started >= WORTH_KEEPING * max(1, n_bytes / _BYTES_WORTH_KEEPING))
 
-    def _keep(self, state: Callable[[], Mapping[str, Any]], due: bool) -> None:
+    def _save(self, state: Callable[[], Mapping[str, Any]], due: bool) -> None:
         stopping, due = np.any(self._ranks.allgather((SIGNAL.waiting, due)), axis=0)
         if stopping or due:
-            older, self._numbers = self._numbers, [max(self._numbers, default=0) + 1]
-            ledger = CheckpointLog(self._folder / str(self._numbers[0]), self._ranks, Task())
-            ledger.put_arrays(str(self._ranks.rank), state())
-            ledger.sync()
-            for number in older if self._ranks.rank == 0 else ():
-                shutil.rmtree(self._folder / str(number), ignore_errors=True)
-            self._last = time.monotonic()
+            older = self._numbers
+            number = max(older, default=0) + 1
+            self._numbers = [number]
+            snapshot = CheckpointLog(self._folder / str(number), self._ranks, Task())
+            snapshot.put_arrays(str(self._ranks.rank), state())
+            snapshot.sync()
+            if self._ranks.rank == 0:
+                for old in older:
+                    shutil.rmtree(self._folder / str(old), ignore_errors=True)
+            self._last_saved = time.monotonic()
         if stopping:
             raise StoppedError
