@@ -1,5 +1,6 @@
 """The variants to test, in genome order. They wait in a scratch file, so that memory does not grow with them."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
@@ -17,18 +18,23 @@ from gwas_mpi.parallel import Ranks
 
 _TEXT = ("chromosome", "rsid", "alt", "ref")
 _SCHEMA = pa.schema([(f.name, pa.large_string() if f.name in _TEXT else pa.int64()) for f in fields(Located)])
+_GENOTYPES_A_CHUNK = 2**27
+_LEAST_VARIANTS, _MOST_VARIANTS = 1024, 4096
+"""These size a chunk. Checkpoints are keyed by chunk number, so a change needs a new fingerprint for step 2."""
 
 
 class VariantChunk(NamedTuple):
-    """A piece of work: variants of one chromosome, by position. Units do not depend on ranks or threads."""
+    """A piece of work: variants of one chromosome, by position. Chunks do not depend on ranks or threads."""
 
     chromosome: str
     n_variants: int
     first: int
     last: int
+    """The positions of its ends."""
     path: Path
     offset: int
     size: int
+    """Its bytes in the scratch file."""
 
     def read(self) -> Located:
         with self.path.open("rb", buffering=0) as file:
@@ -47,13 +53,16 @@ def list_chunks(
 
     Ranks share the files. Only a chromosome that is out of order is ever whole in memory.
     """
-    size, path = int(np.clip(2**27 // len(files.samples), 1024, 4096)), folder / f"variants-{ranks.rank}"
+    size = int(np.clip(_GENOTYPES_A_CHUNK // len(files.samples), _LEAST_VARIANTS, _MOST_VARIANTS))
+    path = folder / f"variants-{ranks.rank}"
 
     def chosen() -> Iterator[Located]:
         for number in ranks.share(len(files.files)):
             for run in files.listing(number):
                 index = np.flatnonzero(choose(run))
-                yield run.take(index[np.lexsort((run.position.to_numpy()[index], run.spellings[1][index]))])
+                _, chromosome = run.spellings
+                order = np.lexsort((run.position.to_numpy()[index], chromosome[index]))
+                yield run.take(index[order])
 
     chunks = [chunk for own in ranks.allgather(_spill(chosen(), size, path)) for chunk in own]
     chunks.sort(key=lambda chunk: genome_order(label(chunk.chromosome)))
@@ -72,14 +81,18 @@ def list_chunks(
 
 
 def _spill(runs: Iterable[Located], size: int, path: Path) -> list[VariantChunk]:
+    """Appends the runs to `path`, each chromosome of each run in even chunks of at most `size` variants."""
     chunks = []
     with path.open("ab") as file:
         for run in filter(len, runs):
-            (names, chromosome), position = run.spellings, run.position.to_numpy()
+            names, chromosome = run.spellings
+            position = run.position.to_numpy()
             for low, high in pairwise([0, *(np.flatnonzero(np.diff(chromosome)) + 1).tolist(), len(run)]):
-                for start, stop in pairwise(np.linspace(low, high, 1 - (low - high) // size).astype(int).tolist()):
+                n_chunks = math.ceil((high - low) / size)
+                for start, stop in pairwise(np.linspace(low, high, n_chunks + 1).astype(int).tolist()):
                     data = pa.record_batch(list(run.take(slice(start, stop)).columns.values()), _SCHEMA).serialize()
-                    about = (names[chromosome[start]], stop - start, int(position[start]), int(position[stop - 1]))
-                    chunks.append(VariantChunk(*about, path, file.tell(), len(data)))
+                    name = names[chromosome[start]]
+                    first, last = int(position[start]), int(position[stop - 1])
+                    chunks.append(VariantChunk(name, stop - start, first, last, path, file.tell(), len(data)))
                     file.write(data)
     return chunks

@@ -26,7 +26,8 @@ def _listed(path: Path) -> list[list[str]]:
 
 def read_sample_list(path: Path, samples: Samples) -> np.ndarray:
     """Which of `samples` a file lists, one a line as IID or as FID and IID, with or without a header."""
-    rows = list(dict.fromkeys(tuple(re.split("[,; ]+", " ".join(words).strip(",; "))[:2]) for words in _listed(path)))
+    lines = (" ".join(words).strip(",; ") for words in _listed(path))
+    rows = list(dict.fromkeys(tuple(re.split("[,; ]+", line)[:2]) for line in lines))
     if not rows:
         return np.zeros(len(samples), bool)
     fid = [row[0] for row in rows] if all(len(row) == 2 for row in rows) else None
@@ -34,10 +35,12 @@ def read_sample_list(path: Path, samples: Samples) -> np.ndarray:
 
 
 def filter_samples(samples: Samples, filters: Filters) -> tuple[np.ndarray, list[Count]]:
-    kept, counts = np.ones(len(samples), bool), list[Count]()
-    for flag, path, listed_stay in (("--keep", filters.keep, True), ("--remove", filters.remove, False)):
+    kept = np.ones(len(samples), bool)
+    counts = []
+    for flag, path in (("--keep", filters.keep), ("--remove", filters.remove)):
         if path:
-            kept &= read_sample_list(path, samples) == listed_stay
+            listed = read_sample_list(path, samples)
+            kept &= listed if flag == "--keep" else ~listed
             counts.append(_left(int(kept.sum()), Counted.SAMPLES, flag))
     return kept, counts
 
@@ -67,17 +70,17 @@ class VariantFilter:
         return any(chromosomes.find(wanted, self._known | {name}) == name for wanted in self._wanted[flag])
 
     def __call__(self, variants: Variants) -> np.ndarray:
-        kept, (names, chromosome), position = (
-            np.ones(len(variants), bool),
-            variants.spellings,
-            variants.position.to_numpy(),
-        )
-        low, high = np.full(len(names), 2**63 - 1), np.full(len(names), -(2**63))
+        names, chromosome = variants.spellings
+        position = variants.position.to_numpy()
+        limits = np.iinfo(np.int64)
+        low, high = np.full(len(names), limits.max), np.full(len(names), limits.min)
         np.minimum.at(low, chromosome, position)
         np.maximum.at(high, chromosome, position)
-        self._widen(dict(zip(names, zip(low.tolist(), high.tolist(), strict=True), strict=True)))
-        for flag, listed in self._lists.items():
-            kept &= np.array([name in listed for name in variants.rsid.to_pylist()]) == (flag == "--extract")
+        self._widen({name: (int(low[c]), int(high[c])) for c, name in enumerate(names)})
+        kept = np.ones(len(variants), bool)
+        for flag, rsids in self._lists.items():
+            listed = np.array([rsid in rsids for rsid in variants.rsid.to_pylist()], bool)
+            kept &= listed if flag == "--extract" else ~listed
             self._left[flag] += int(kept.sum())
         for flag in self._wanted:
             chosen = np.array([self._is_wanted(name, flag) for name in names])[chromosome]
@@ -90,7 +93,8 @@ class VariantFilter:
 
     def _widen(self, spans: dict[str, tuple[int, int]]) -> None:
         for name, (low, high) in spans.items():
-            self.spans[name] = min(low, self.spans.get(name, (low,))[0]), max(high, self.spans.get(name, (high,))[-1])
+            first, last = self.spans.get(name, (low, high))
+            self.spans[name] = min(low, first), max(high, last)
 
     def counts(self, ranks: Ranks) -> list[Count]:
         """Collective: how many are left after each filter. Stops if one names what is absent, or leaves nothing."""

@@ -21,6 +21,9 @@ from gwas_mpi.study.loading import GenotypeLoader
 log = logging.getLogger(__name__)
 _WORKING_BYTES = 2**29
 _BYTES_A_SAMPLE = 2**13
+"""The device memory that is kept free of genotypes, for the solver: a fixed part, and a part for each sample."""
+_MAF_TOLERANCE = 1e-12
+"""So that rounding does not drop a variant whose frequency is exactly --min-maf."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,14 @@ class GenomeSource:
 
     def load(self, keep: np.ndarray, heading: str) -> Loaded:
         """For the samples that `keep` marks. Variants lie by chromosome, or by group, and else in the files' order."""
-        session, subset = self._session, SampleSubset(keep)
+        session = self._session
+        subset = SampleSubset(keep)
         working = _WORKING_BYTES + 3 * session.backend.workspace_bytes + _BYTES_A_SAMPLE * subset.n_samples
         loader = GenotypeLoader(session, self._files, subset, working)
         with session.progress.stage("Checking variants"):
             counts = loader.count(self._candidates, self._is_usable if self._group is None else None)
-        varies, usable = in_runs(dosage_variance, counts) > 0, in_runs(self._is_usable, counts)
+        varies = in_runs(dosage_variance, counts) > 0
+        usable = in_runs(self._is_usable, counts)
         if not usable.any():
             raise TraitError("no variant that varies in its samples is left, after --min-maf and --min-mac")
         chosen = np.flatnonzero(usable)
@@ -64,7 +69,8 @@ class GenomeSource:
             Count("of those in groups", int(penalty.sizes[penalty.sizes > 1].sum())),
             group=heading,
         )
-        index, counts = self._candidates[chosen[order]], counts[chosen[order]]
+        index = self._candidates[chosen[order]]
+        counts = counts[chosen[order]]
         plan = GroupedPlan(counts, np.zeros(len(index), np.int8), penalty)
         del chosen, order
         with session.progress.stage("Reading genotypes"):
@@ -72,24 +78,26 @@ class GenomeSource:
         return Loaded(Genome(genotypes, penalty), index)
 
     def _is_usable(self, counts: np.ndarray) -> np.ndarray:
-        alleles = 2 * (counts.sum(axis=1) - counts[:, MISSING])
-        minor = np.rint(alleles / 2 * (1 - np.abs(1 - alt_mean(counts))))
-        common = (minor >= self._options.min_mac) & (minor >= self._options.min_maf * alleles * (1 - 1e-12))
+        n_alleles = 2 * (counts.sum(axis=1) - counts[:, MISSING])
+        mac = np.rint(n_alleles / 2 * (1 - np.abs(1 - alt_mean(counts))))
+        common = (mac >= self._options.min_mac) & (mac >= self._options.min_maf * n_alleles * (1 - _MAF_TOLERANCE))
         return common & (dosage_variance(counts) > 0)
 
     def _arrange(self, index: np.ndarray) -> tuple[np.ndarray, Penalty]:
+        """The order in which to hold the variants `index`, and their penalty in that order."""
         options = self._options
         if self._group is None:
             order = np.argsort(self._files.variants.chromosomes[1][index], kind="stable")
             return order, Penalty(np.arange(len(index) + 1, dtype=np.int32))
         group = self._group[index]
         distinct, first, place, sizes = np.unique(group, return_index=True, return_inverse=True, return_counts=True)
-        if (sizes := sizes * (distinct >= 0)).max() > MAX_GROUP:
+        sizes[distinct < 0] = 0  # the variants in no group
+        if sizes.max() > MAX_GROUP:
             raise GwasError(
                 f"--groups: {self._names[distinct[sizes.argmax()]]} in {options.groups} has {sizes.max():,} variants, "
                 f"but the limit is {MAX_GROUP:,}; split it"
             )
-        leader = np.where(group < 0, np.arange(len(index)), first[place])
-        order = np.argsort(leader, kind="stable")
-        edges = np.flatnonzero(np.diff(leader[order], prepend=-1, append=-1)).astype(np.int32)
-        return order, Penalty(edges, options.mix, 0.5 * (options.group_weight == "sqrt"))
+        first_of_group = np.where(group < 0, np.arange(len(index)), first[place])
+        order = np.argsort(first_of_group, kind="stable")
+        edges = np.flatnonzero(np.diff(first_of_group[order], prepend=-1, append=-1)).astype(np.int32)
+        return order, Penalty(edges, options.mix, size_exponent=0.5 if options.group_weight == "sqrt" else 0.0)

@@ -30,6 +30,9 @@ TABLES = {"pheno": "Y", "covar": "C", "weights": "weight"}
 """With the stem of an unnamed column."""
 LISTS = ("keep", "remove", "extract", "exclude", "unrelated")
 _ID_NAMES = ("IID", "EID", "ID")
+_GENOTYPES_A_RUN = 2**22
+"""Dosages are converted this many at a time, which bounds the temporary arrays."""
+_PLINK_MISSING = -9
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,9 @@ def as_files(options: dict[str, Any], splits: bool) -> dict[str, Any]:
     for name in (name for name in TABLES if not _is_path(options.get(name))):
         table = _table(options[name], name, samples)
         coded = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
-        if name == "covar" and (coded := [column for column in coded if column.upper() not in ("FID", *_ID_NAMES)]):
-            options["categorical"] = [*convert(options.get("categorical"), Names), *coded]
+        categorical = [column for column in coded if column.upper() not in ("FID", *_ID_NAMES)]
+        if name == "covar" and categorical:
+            options["categorical"] = [*convert(options.get("categorical"), Names), *categorical]
         text = pa.BufferOutputStream()
         pyarrow.csv.write_csv(table, text, pyarrow.csv.WriteOptions(delimiter="\t"))
         options[name] = _stored(folder, name, {".tsv": text.getvalue()})
@@ -115,26 +119,36 @@ def _stored(folder: Path, stem: str, parts: Mapping[str, Any], write: Callable[[
         for path, data in zip(paths, parts.values(), strict=True):
             if not path.exists():
                 draft = path.with_name(f".partial-{os.getpid()}-{path.name}")
-                write(draft) if write and path == paths[0] else draft.write_bytes(data)
+                if write and path == paths[0]:
+                    write(draft)
+                else:
+                    draft.write_bytes(data)
                 draft.replace(path)
 
     world().on_first(store)
     return paths[0]
 
 
+def _has_ids(columns: Iterable[Any]) -> bool:
+    return any(str(name).upper().lstrip("#") in _ID_NAMES for name in columns)
+
+
 def _table(value: Any, option: str, samples: Callable[[], Samples]) -> pa.Table:
     """With an ID column: its own, a data frame's index, or else the genotypes' IDs, row for row."""
-    stem, ids = TABLES[option], None
-    if hasattr(value, "iloc"):
+    stem = TABLES[option]
+    is_pandas = hasattr(value, "iloc")
+    ids: dict[str, Sequence[str]] = {}
+    if is_pandas:
         index = value.index
-        value = value.to_frame(stem + "1" if value.name is None else value.name) if value.ndim == 1 else value
-        if not {str(name).upper().lstrip("#") for name in value.columns} & {*_ID_NAMES}:
+        if value.ndim == 1:
+            value = value.to_frame(stem + "1" if value.name is None else value.name)
+        if not _has_ids(value.columns):
             if index.nlevels == 1 and (index.name is not None or index.dtype.kind not in "iu"):
                 ids = {"IID": list(map(str, index))}
             elif index.nlevels > 1 or not np.array_equal(index, np.arange(len(index))):
                 raise GwasError(f"{option}: its index may be IDs or row numbers; name it IID, or add an IID column")
     try:
-        if hasattr(value, "iloc"):
+        if is_pandas:
             table = pa.Table.from_pandas(value.rename(columns=str), preserve_index=False)
         elif isinstance(value, Mapping) or hasattr(value, "__arrow_c_stream__"):
             table = pa.table(value)
@@ -144,11 +158,13 @@ def _table(value: Any, option: str, samples: Callable[[], Samples]) -> pa.Table:
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise GwasError(f"{option}: not a path, an array or a table: {error}") from None
     table = table.cast(pa.schema([f.with_type(pa.int8()) if f.type == pa.bool_() else f for f in table.schema]))
-    if not ids and not {name.upper().lstrip("#") for name in table.column_names} & {*_ID_NAMES}:
+    if not ids and not _has_ids(table.column_names):
         if len(table) != len(samples()):
             raise GwasError(f"{option} has {len(table):,} rows and no IDs, but there are {len(samples()):,} samples")
-        ids = {"IID": samples().iid} | ({"FID": samples().fid or []} if samples().fid else {})
-    for name, column in (ids or {}).items():
+        ids = {"IID": samples().iid}
+        if fid := samples().fid:
+            ids["FID"] = fid
+    for name, column in ids.items():
         table = table.add_column(0, name, pa.array(column))
     return table
 
@@ -176,25 +192,29 @@ def _write_cohort(cohort: Cohort, folder: Path) -> Path:
         raise GwasError(f"geno: not paths, or a matrix of samples by variants: {error}") from None
     if outside:
         raise GwasError("geno: dosages must be from 0 to 2, with NaN where missing")
-    numbers, is_frame = np.arange(1, n_variants + 1), hasattr(given, "iloc")
-    rsid = (
-        cohort.rsid if cohort.rsid is not None else given.columns if is_frame else np.char.add("v", numbers.astype(str))
-    )
-    ids = cohort.samples if cohort.samples is not None else given.index if is_frame else np.arange(n_samples)
-    place = numbers if cohort.position is None else cohort.position
+    numbers = np.arange(1, n_variants + 1)
+    if hasattr(given, "iloc"):
+        default_rsid, default_ids = given.columns, given.index
+    else:
+        default_rsid, default_ids = np.char.add("v", numbers.astype(str)), np.arange(n_samples)
+    rsid = default_rsid if cohort.rsid is None else cohort.rsid
+    ids = default_ids if cohort.samples is None else cohort.samples
+    position = numbers if cohort.position is None else cohort.position
     bim = _lines(
-        n_variants, chromosome=cohort.chromosome, rsid=rsid, cm=0, position=place, alt=cohort.alt, ref=cohort.ref
+        n_variants, chromosome=cohort.chromosome, rsid=rsid, cm=0, position=position, alt=cohort.alt, ref=cohort.ref
     )
-    others = {".bim": bim, ".fam": _lines(n_samples, family=0, samples=ids, father=0, mother=0, sex=0, trait=-9)}
-    step = max(1, 2**22 // n_samples)
+    fam = _lines(n_samples, family=0, samples=ids, father=0, mother=0, sex=0, trait=_PLINK_MISSING)
+    others = {".bim": bim, ".fam": fam}
+    step = max(1, _GENOTYPES_A_RUN // n_samples)
     runs = [dosages[:, start : start + step].T for start in range(0, n_variants, step)]
     if not any((np.abs(np.rint(run) - run) > 0).any() for run in runs if run.dtype.kind == "f"):
-        codes = np.array([HOM_REF, HET, HOM_ALT, MISSING], np.uint8)
-        rows = (pack(codes[np.fmin(run, 3).astype(np.uint8)])[:, : -(-n_samples // 4)].tobytes() for run in runs)
+        codes = np.array([HOM_REF, HET, HOM_ALT, MISSING], np.uint8)  # by dosage; fmin turns NaN into 3
+        row_bytes = (n_samples + 3) // 4
+        rows = (pack(codes[np.fmin(run, 3).astype(np.uint8)])[:, :row_bytes].tobytes() for run in runs)
         return _stored(folder, "geno", {".bed": b"".join([bed.MAGIC, *rows]), **others})
 
     def floats(run: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(np.array(run, np.float32, order="C"), copy=False, nan=-9)
+        return np.nan_to_num(np.array(run, np.float32, order="C"), copy=False, nan=_PLINK_MISSING)
 
     def write(path: Path) -> None:
         import pgenlib

@@ -33,7 +33,8 @@ def _read_batches(
 
     The threads that read also count, so that nothing has to come back from a GPU.
     """
-    counter, everyone = CpuBackend(), pack(np.ones((1, subset.n_samples)))
+    counter = CpuBackend()
+    everyone = pack(np.ones((1, subset.n_samples)))
     batches = list(files.batches(np.arange(len(index)), subset, ranks))
     sites = files.variants.places[index]
 
@@ -80,8 +81,11 @@ class GenotypeLoader:
 
     def __init__(self, session: Session, files: GenotypeFiles, subset: SampleSubset, working_bytes: int) -> None:
         """The method needs `working_bytes` of the device beside the genotypes."""
-        self._session, self._files, self._subset = session, files, subset
-        on_device, on_host = max(0, session.usable_memory() - working_bytes), session.free_memory(on_host=True)
+        self._session = session
+        self._files = files
+        self._subset = subset
+        on_device = max(0, session.usable_memory() - working_bytes)
+        on_host = session.free_memory(on_host=True)
         if session.memory is not None:
             on_device = min(session.memory, on_device) if session.backend.card else session.memory
         self._n_resident = on_device // subset.row_bytes
@@ -93,15 +97,17 @@ class GenotypeLoader:
         session = self._session
         if not is_wanted or session.ranks.size > 1:
             return count_codes(session, self._files, index, self._subset)
-        counts, wanted = np.empty((len(index), 4), np.int32), np.empty(len(index), bool)
+        counts = np.empty((len(index), 4), np.int32)
+        wanted = np.empty(len(index), bool)
 
         def runs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for places, codes, found in _read_batches(session, self._files, index, self._subset, session.ranks):
-                counts[places], wanted[places] = found, is_wanted(found)
+                counts[places] = found
+                wanted[places] = is_wanted(found)
                 yield codes, np.flatnonzero(wanted[places])
 
-        rows = self._keep(runs(), len(index))
-        self._kept = _Kept(index[wanted], *rows)
+        resident, on_host = self._keep(runs(), len(index))
+        self._kept = _Kept(index[wanted], resident, on_host)
         return counts
 
     def load(self, index: np.ndarray, plan: VariantPlan, minibatches: bool = False) -> GenotypeOperator:
@@ -113,13 +119,17 @@ class GenotypeLoader:
         if kept is None:
             first = mine[: self._n_resident + self._n_on_host]
             batches = _read_batches(session, self._files, first, subset, Ranks())
-            kept = _Kept(mine, *self._keep(((codes, np.arange(len(codes))) for _, codes, _ in batches), len(first)))
+            runs = ((codes, np.arange(len(codes))) for _, codes, _ in batches)
+            resident, on_host = self._keep(runs, len(first))
+            kept = _Kept(mine, resident, on_host)
         others = _OtherRows(session.backend, self._files, subset, kept)
         if len(kept) < len(mine) and (minibatches or not subset.is_everyone):
-            others.copy_to_scratch(session.output.path, minibatches and not session.backend.card, ranks.size)
-        if streamed := sum(ranks.allgather(len(mine) - len(kept.resident))):
+            mapped = minibatches and not session.backend.card
+            others.copy_to_scratch(session.output.path, mapped, ranks.size)
+        n_streamed = sum(ranks.allgather(len(mine) - len(kept.resident)))
+        if n_streamed:
             place = "The GPU" if session.backend.card else "Memory"
-            share = 100 - 100 * streamed / len(plan)
+            share = 100 - 100 * n_streamed / len(plan)
             log.info("%s holds %.0f%% of the genotypes; the rest are read at each pass", place, share)
         rows = Rows(session.backend, kept.resident, others.read if len(kept.resident) < len(mine) else None)
         return GenotypeOperator(session.backend, ranks, plan, subset.n_samples, rows)
@@ -135,15 +145,16 @@ class GenotypeLoader:
         def for_device() -> Iterator[tuple[np.ndarray, tuple[np.ndarray, Array]]]:
             nonlocal n_resident, n_on_host
             for codes, chosen in runs:
-                near, far = np.split(chosen, [len(resident) - n_resident])
-                far = far[: len(on_host) - n_on_host]
-                take_rows(codes, far, on_host[n_on_host : n_on_host + len(far)])
-                if len(near):
-                    yield codes, (near, resident[n_resident : n_resident + len(near)])
-                n_resident, n_on_host = n_resident + len(near), n_on_host + len(far)
+                to_device, to_host = np.split(chosen, [len(resident) - n_resident])
+                to_host = to_host[: len(on_host) - n_on_host]
+                take_rows(codes, to_host, on_host[n_on_host : n_on_host + len(to_host)])
+                if len(to_device):
+                    yield codes, (to_device, resident[n_resident : n_resident + len(to_device)])
+                n_resident += len(to_device)
+                n_on_host += len(to_host)
 
-        for codes, (near, target) in backend.uploads(for_device()):
-            take_rows(codes, near, target)
+        for codes, (to_device, target) in backend.uploads(for_device()):
+            take_rows(codes, to_device, target)
         return resident[:n_resident], on_host[:n_on_host]
 
 
@@ -151,22 +162,26 @@ class _OtherRows:
     """The rows of a shard that are not on the device: from the host's memory, a scratch file or the genotypes."""
 
     def __init__(self, backend: Backend, files: GenotypeFiles, subset: SampleSubset, kept: _Kept) -> None:
-        self._backend, self._files, self._subset, self._kept = backend, files, subset, kept
+        self._backend = backend
+        self._files = files
+        self._subset = subset
+        self._kept = kept
         self._scratch: ScratchRows | None = None
 
     def copy_to_scratch(self, folder: Path, mapped: bool, n_ranks: int) -> None:
         """Repacks the rows on disk once rather than at each pass, if that takes under half of the free disk."""
-        files, subset, index = self._files, self._subset, self._kept.index[len(self._kept) :]
+        files, subset = self._files, self._subset
+        index = self._kept.index[len(self._kept) :]
         if 2 * n_ranks * len(index) * subset.row_bytes < shutil.disk_usage(folder).free:
             runs = (files.read(batch, subset) for _, batch in files.batches(index, subset))
             self._scratch = ScratchRows(folder, subset.row_bytes, runs, mapped)
 
     def read(self, places: np.ndarray) -> np.ndarray:
-        kept, staging = self._kept, self._backend.staging
+        kept = self._kept
         held, on_disk = np.split(places, [np.searchsorted(places, len(kept))])
         if not len(held):
             return self._from_disk(on_disk)
-        out = staging((len(places), self._subset.row_bytes), np.uint8)
+        out = self._backend.staging((len(places), self._subset.row_bytes), np.uint8)
         take_rows(kept.on_host, held - len(kept.resident), out[: len(held)])
         if len(on_disk):
             out[len(held) :] = self._from_disk(on_disk)

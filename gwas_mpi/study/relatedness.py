@@ -28,8 +28,11 @@ def find_relatedness(
     session: Session, variants: Variants, loaded: Loaded, covariates: np.ndarray, kinship: Kinship | None
 ) -> tuple[np.ndarray, Kinship]:
     """The principal components that stand clear of the rest, beyond `covariates`; and `kinship`, or the relatives."""
-    backend, genotypes, n_samples = session.backend, loaded.genome.genotypes, loaded.genome.n_samples
-    names, chromosome = variants.chromosomes[0], variants.chromosomes[1][loaded.index]
+    backend = session.backend
+    genotypes = loaded.genome.genotypes
+    n_samples = loaded.genome.n_samples
+    names, chromosome = variants.chromosomes
+    chromosome = chromosome[loaded.index]
     try:
         allowed = modelled_variants(names, chromosome, np.ones(len(chromosome), bool))
         markers = select_variants(genotypes.plan.counts[allowed], names, chromosome[allowed], _MARKERS)
@@ -53,7 +56,7 @@ def find_relatedness(
     if kinship is None:
         with session.progress.stage("Finding relatives"):
             own = rows[markers.plan.shard(session.ranks)]
-            shared = GenotypeOperator(backend, session.ranks, markers.plan, n_samples, Rows(backend, own))
-            everyone = make_designs(shared, np.vstack([basis, components]), ones)
-            kinship = find_relatives(shared, everyone, session.seed, session.progress)
+            sharded = GenotypeOperator(backend, session.ranks, markers.plan, n_samples, Rows(backend, own))
+            designs = make_designs(sharded, np.vstack([basis, components]), ones)
+            kinship = find_relatives(sharded, designs, session.seed, session.progress)
     return components, kinship

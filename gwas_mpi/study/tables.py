@@ -18,6 +18,7 @@ from gwas_mpi.options.common import Tables
 
 log = logging.getLogger(__name__)
 MAX_COVARIATES = 1000
+_PLINK_MISSING = -9
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Study:
 
 def read_study(samples: Samples, options: Tables, allowed: np.ndarray | bool = True) -> Study:
     """`allowed` marks the samples that may be analysed."""
-    table, covar = SampleTable(options.pheno, options.missing), options.covar
+    table = SampleTable(options.pheno, options.missing)
+    covar = options.covar
     for option in ("traits", "quantitative", "binary"):
         table.require(getattr(options, option), f"--{option}")
     rows = samples.find_in(table.samples)
@@ -41,7 +43,8 @@ def read_study(samples: Samples, options: Tables, allowed: np.ndarray | bool = T
         raise GwasError(f"{options.pheno} has none of the samples that the filters leave")
     counts = [samples_left("samples in the trait table too", (rows >= 0).sum(), "not in the trait table")]
     names: list[str] = []
-    covariates, complete = np.zeros((0, len(samples))), rows >= 0
+    covariates = np.zeros((0, len(samples)))
+    complete = rows >= 0
     if covar is not None:
         names, covariates = _read_covariates(samples, SampleTable(covar, options.missing), options)
         complete &= ~np.isnan(covariates).any(axis=0)
@@ -65,7 +68,7 @@ def read_sample_weights(path: Path, samples: Samples) -> np.ndarray:
     if len(table.names) > 1:
         raise GwasError(f"--weights: {path} must have one column besides the IDs, but has {few(table.names)}")
     rows = samples.find_in(table.samples)
-    weights = np.nan_to_num(table.numbers(table.names[0]))[rows] * (rows >= 0)
+    weights = np.where(rows >= 0, np.nan_to_num(table.numbers(table.names[0]))[rows], 0)
     if weights.min() < 0:
         raise GwasError(
             f"--weights: {path} gives {samples.iid[weights.argmin()]} the negative weight {weights.min():g}"
@@ -76,16 +79,19 @@ def read_sample_weights(path: Path, samples: Samples) -> np.ndarray:
 
 
 def _trait(table: SampleTable, name: str, values: np.ndarray, options: Tables) -> Trait:
-    levels = set(np.unique(values[~np.isnan(values)])[:5].tolist())
+    """A trait with two values is binary, with the larger as the case. PLINK's codes for missing are understood."""
+    levels = set(np.unique(values[~np.isnan(values)])[:5].tolist())  # one more than PLINK's -9, 0, 1 and 2
+    codes = levels - {_PLINK_MISSING}
     if name not in options.quantitative:
-        if levels - {-9} == {0, 1, 2} and name not in options.binary:
+        if codes == {0, 1, 2} and name not in options.binary:
             raise GwasError(
                 f"{table.path}: {name} has the values 0, 1 and 2; pass --quantitative {name} if they are amounts, "
                 f"or --binary {name} if 0 is missing, 1 a control and 2 a case"
             )
-        if levels - {-9} <= {0, 1, 2}:
-            absent = [-9, 0] if {0, 1, 2} <= levels else [-9]
-            values, levels = np.where(np.isin(values, absent), np.nan, values), levels - {*absent}
+        if codes <= {0, 1, 2}:
+            absent = [_PLINK_MISSING, 0] if codes == {0, 1, 2} else [_PLINK_MISSING]
+            values = np.where(np.isin(values, absent), np.nan, values)
+            levels -= set(absent)
         if len(levels) == 2:
             return Trait(name, np.where(np.isnan(values), np.nan, values == max(levels)), BINOMIAL)
         if name in options.binary and len(levels) > 2:
@@ -96,12 +102,14 @@ def _trait(table: SampleTable, name: str, values: np.ndarray, options: Tables) -
 
 def _refuse_lone_minus_nine(table: SampleTable, name: str, values: np.ndarray, options: Tables) -> None:
     """-9 is PLINK's missing value, and can also be a measurement. Stops where it does not look like one."""
-    others, count = values[~np.isnan(values) & (values != -9)], int((values == -9).sum())
+    others = values[~np.isnan(values) & (values != _PLINK_MISSING)]
+    count = int((values == _PLINK_MISSING).sum())
     if "NA" in map(str.upper, options.missing) or not count or not len(others):
         return
     _, repeats = np.unique(others, return_counts=True)
-    apart = others.min() >= 0 or others.min() + 9 > others.std()
-    if apart or count > 2 + 2 * repeats.max():
+    apart = others.min() >= 0 or others.min() - _PLINK_MISSING > others.std()
+    too_frequent = count > 2 + 2 * repeats.max()
+    if apart or too_frequent:
         raise GwasError(
             f"{table.path}: {name} is -9 for {count:,} samples, apart from its other values; "
             "pass --missing=-9 if that means missing, or --missing=NA if it is a measurement"
@@ -119,9 +127,10 @@ def _read_covariates(samples: Samples, table: SampleTable, options: Tables) -> t
             levels = sorted(pc.unique(cells.take(rows[rows >= 0])).drop_null().to_pylist())
             if len(names) + len(levels) > MAX_COVARIATES or len(levels) > max(2, (rows >= 0).sum() / 4):
                 raise GwasError(f"{table.path}: {name} has too many categories for a covariate: {few(levels, 3)}")
-            _refuse_near_twins(table, name, levels)
+            _refuse_two_spellings(table, name, levels)
             log.info("Covariate %s is categorical: %s", name, few(levels))
             level = pc.index_in(cells, pc.cast(levels, cells.type)).to_numpy(zero_copy_only=False)[rows].astype(float)
+            # The first level is the reference. A lone level keeps its column, which marks who lacks the covariate.
             for i in range(min(1, len(levels) - 1), len(levels)):
                 names.append(f"{name}={levels[i]}")
                 columns.append(np.where(np.isnan(level), np.nan, level == i))
@@ -136,8 +145,9 @@ def _read_covariates(samples: Samples, table: SampleTable, options: Tables) -> t
     return names, np.where(rows >= 0, np.array(columns), np.nan)
 
 
-def _refuse_near_twins(table: SampleTable, name: str, levels: list[str]) -> None:
+def _refuse_two_spellings(table: SampleTable, name: str, levels: list[str]) -> None:
     seen: dict[str, str] = {}
     for level in levels:
-        if (twin := seen.setdefault(unicodedata.normalize("NFKC", level).casefold().rstrip("."), level)) != level:
-            raise GwasError(f"{table.path}: {name} has both {twin!r} and {level!r}; spell each category one way")
+        earlier = seen.setdefault(unicodedata.normalize("NFKC", level).casefold().rstrip("."), level)
+        if earlier != level:
+            raise GwasError(f"{table.path}: {name} has both {earlier!r} and {level!r}; spell each category one way")
