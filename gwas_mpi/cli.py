@@ -19,17 +19,22 @@ from gwas_mpi.options.base import Files, Names, Numbers, flag
 
 
 def _parameter(item: Field[Any]) -> inspect.Parameter:
-    kind, default, text = item.type, item.default, item.metadata["help"]
+    kind: Any = item.type
+    default: Any = item.default
     metavar = "|".join(item.metadata["choices"]) or None
     if kind == Files:
-        kind, default, metavar = list[str] | None, default or None, "FILE"
+        kind = list[str] | None
+        default = default or None
+        metavar = "FILE"
     elif kind in (Names, Numbers):
-        kind, default, metavar = str | None, ",".join(map(str, default)) or None, "LIST"  # type: ignore[arg-type]
+        kind = str | None
+        default = ",".join(map(str, default)) or None
+        metavar = "LIST"
     return inspect.Parameter(
         item.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=inspect.Parameter.empty if default is MISSING else default,
-        annotation=Annotated[kind, typer.Option(flag(item.name), help=text, metavar=metavar)],
+        annotation=Annotated[kind, typer.Option(flag(item.name), help=item.metadata["help"], metavar=metavar)],
     )
 
 
@@ -38,7 +43,8 @@ def _command(name: str) -> Callable[..., None]:
         result = getattr(gwas_mpi, name)(**arguments)
         if error := getattr(result, "error", None):
             raise GwasError(error)
-        if (failed := getattr(result, "failed", {})) and not arguments["keep_going"]:
+        failed = getattr(result, "failed", {})
+        if failed and not arguments["keep_going"]:
             trait, reason = next(iter(failed.items()))
             raise GwasError(f"{len(failed)} trait(s) have no results, and the rest do; {trait}: {reason}")
 
@@ -88,9 +94,8 @@ def main() -> None:
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_program)
     for name, command in COMMANDS.items():
-        app.command(name, help=command.summary, epilog=f"\b\nExample: gwas-mpi {name} {command.example}")(
-            _command(name)
-        )
+        example = f"\b\nExample: gwas-mpi {name} {command.example}"  # \b keeps Click from wrapping it
+        app.command(name, help=command.summary, epilog=example)(_command(name))
     # Idle OpenMP threads spin for milliseconds by default, which is ruinous on cores shared with other jobs.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     sys.meta_path.insert(0, _NoPandas())
@@ -102,5 +107,5 @@ def main() -> None:
 
         announce_failure("gwas-mpi: error: " + " ".join(_describe(error).splitlines()))
         status = getattr(error, "exit_code", 1)
-    gc.freeze()  # so would the collection at exit
+    gc.freeze()  # spares a small job the collection at exit
     sys.exit(status)

@@ -39,10 +39,11 @@ def convert(session: Session, source: Genotypes, options: Converting) -> Path:
 
 
 def _refuse_fractions(files: GenotypeFiles, index: np.ndarray, everyone: SampleSubset) -> None:
-    for run in np.array_split(index, 16):
+    for run in np.array_split(index, 16):  # dosages take several times the memory of the calls that size a batch
         levels = files.read_dosages(run, everyone).levels
-        if len(uncertain := run[((levels > 0) & (levels != LEVEL) & (levels != 2 * LEVEL)).any(axis=1)]):
+        fractional = run[((levels > 0) & (levels != LEVEL) & (levels != 2 * LEVEL)).any(axis=1)]
+        if len(fractional):
             raise GwasError(
-                f"{files.variants.rsid[uncertain[0]]} has fractional dosages, but a store holds hard calls; pass "
+                f"{files.variants.rsid[fractional[0]]} has fractional dosages, but a store holds hard calls; pass "
                 "--hard-calls to round them, which suits `fit`, and give `test` the original files"
             )

@@ -56,7 +56,8 @@ class DemoResult:
 @command
 def demo(common: Common) -> DemoResult:
     """Writes a cohort to `out`/cohort and its analyses to `out`/results. `out` is ./demo unless given."""
-    out, failed = common.out / "results", dict[str, str]()
+    out = common.out / "results"
+    failed: dict[str, str] = {}
     shared: dict[str, Any] = asdict(common) | {"out": out, "quiet": True}
 
     def say(text: str) -> None:
@@ -86,8 +87,8 @@ def demo(common: Common) -> DemoResult:
     fitted = step("run", "the mixed model, and a test of every variant", no_report=True, **inputs)
     step("score", "polygenic scores", geno=study.geno, model=out)
     step("finemap", "credible sets around the hits", geno=study.geno, hits=out, flank=_FLANK)
-    inputs["traits"] = traits = _LASSO_TRAITS
-    step("permute", "genome-wide thresholds", geno=study.geno, model=out, traits=traits, replicates=500)
+    step("permute", "genome-wide thresholds", geno=study.geno, model=out, traits=_LASSO_TRAITS, replicates=500)
+    inputs["traits"] = _LASSO_TRAITS
     step("lasso", "a sparse model, chosen by cross-validation", cv=5, **inputs)
     step("stability", "the variants selected in most half-samples", max_active=25, **inputs)
     step("bootstrap", "intervals for the lasso's coefficients", max_active=20, replicates=50, **inputs)
@@ -100,10 +101,11 @@ def demo(common: Common) -> DemoResult:
 
 def _holds_a_demo(folder: Path, study: Simulation) -> bool:
     """Whether all that was analysed into `folder` is the simulated cohort, which has just been written again."""
-    records = read_findings([folder]).records if (folder / RECORD).exists() else None
-    return records is not None and all(
+    if not (folder / RECORD).exists():
+        return False
+    return all(
         ((working_folder(record) or Path()) / name).resolve() == Path(study.geno[0]).resolve()
-        for record in records
+        for record in read_findings([folder]).records
         for name in record["options"].get("geno", ())
     )
 
@@ -112,8 +114,8 @@ def _judge(trait: str, h2: float, study: Simulation, out: Path) -> Verdict:
     causal = {row["rsid"] for row in read_rows(study.effects) if row["trait"] == trait}
     tests = read_columns(out / f"{trait}.assoc.tsv.gz", {"chromosome": pa.int64(), "neg_log_10_p_value": pa.float32()})
     null = tests["neg_log_10_p_value"].to_numpy()[tests["chromosome"].to_numpy() % 2 == 0]
-    loci = [row["chromosome"] for row in read_rows(out / "loci.tsv") if row["trait"] == trait]
-    sets = [causal.intersection(row["variants"].split(",")) for row in read_rows(out / f"{trait}.credible_sets.tsv")]
+    locus_chromosomes = [row["chromosome"] for row in read_rows(out / "loci.tsv") if row["trait"] == trait]
+    sets = [row["variants"].split(",") for row in read_rows(out / f"{trait}.credible_sets.tsv")]
     stable = None
     if trait in _LASSO_TRAITS:
         stable = {row["rsid"] for row in read_rows(out / f"{trait}.stability.tsv.gz") if row["stable"]}
@@ -121,10 +123,10 @@ def _judge(trait: str, h2: float, study: Simulation, out: Path) -> Verdict:
         n_causal=len(causal),
         h2=h2,
         null_lambda_gc=Quantiles.of("", null[~np.isnan(null)]).lambda_gc,
-        n_loci=len(loci),
-        n_null_loci=sum(chromosome % 2 == 0 for chromosome in loci),
+        n_loci=len(locus_chromosomes),
+        n_null_loci=sum(chromosome % 2 == 0 for chromosome in locus_chromosomes),
         n_sets=len(sets),
-        n_sets_with_causal=sum(map(bool, sets)),
+        n_sets_with_causal=sum(not causal.isdisjoint(members) for members in sets),
         n_stable=None if stable is None else len(stable),
         n_stable_causal=None if stable is None else len(stable & causal),
     )

@@ -2,7 +2,6 @@
 
 import platform
 import shutil
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -53,7 +52,7 @@ def doctor(checking: Checking) -> Diagnosis:
         where = "" if len(having) == ranks.size else f" (rank {', '.join(having)})"
         findings.append(Finding(finding.topic, finding.status, finding.text + where))
     if ranks.rank == 0:
-        print(*(f"{f.topic:<11} {f.status:<7} {f.text}" for f in findings), sep="\n", file=sys.stdout, flush=True)
+        print("\n".join(f"{f.topic:<11} {f.status:<7} {f.text}" for f in findings), flush=True)
     return Diagnosis(findings)
 
 
@@ -72,8 +71,10 @@ def _mpi(ranks: Ranks) -> Finding:
 
 
 def _cpu(ranks: Ranks) -> Iterator[Finding]:
-    slow = "; they are about 20 times as slow as AVX-512's, so prefer a CPU with AVX2" * (ISA.name == "portable")
-    yield Finding("CPU", "ok", f"{ISA.name} kernels, {ranks.n_cores()} thread(s) a rank{slow}")
+    text = f"{ISA.name} kernels, {ranks.n_cores()} thread(s) a rank"
+    if ISA.name == "portable":
+        text += "; they are about 20 times as slow as AVX-512's, so prefer a CPU with AVX2"
+    yield Finding("CPU", "ok", text)
     try:
         check_products(CpuBackend())
         yield Finding("CPU check", "ok", "the products agree with NumPy")
@@ -84,7 +85,7 @@ def _cpu(ranks: Ranks) -> Iterator[Finding]:
 def _gpu(ranks: Ranks, device: str) -> Iterator[Finding]:
     if device == "cpu":
         return
-    names = sorted(name for name in metadata.packages_distributions().get("cupy", []))
+    names = sorted(metadata.packages_distributions().get("cupy", []))
     if len(names) > 1:
         yield Finding("CuPy", "broken", f"{' and '.join(names)} overwrite each other; uninstall all, then install one")
     elif names:

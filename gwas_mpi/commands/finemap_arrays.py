@@ -46,17 +46,19 @@ def finemap_arrays(
     is a prediction of the trait, in its units or in log odds. NaN is missing anywhere. A trait with two values is
     binary, with the larger as the case, unless `binary` is False.
     """
-    settings, matrix = Finemapping(**options), _numbers(genotypes, "the genotypes")
+    settings = Finemapping(**options)
+    matrix = _numbers(genotypes, "the genotypes")
     if matrix.ndim != 2 or not matrix.size:
         raise GwasError(f"the genotypes must be a matrix of samples by variants, but have the shape {matrix.shape}")
     if device not in ("auto", "cpu", "cuda") or seed < 0:
         raise GwasError("device must be one of auto, cpu, cuda, and seed must not be negative")
     n_samples = len(matrix)
-    values = _by_sample(trait, "the trait", n_samples, 1)[0]
+    values = _by_sample(trait, "the trait", n_samples, n_columns=1)[0]
     columns = np.zeros((0, n_samples)) if covariates is None else _by_sample(covariates, "the covariates", n_samples)
-    prediction = np.zeros(n_samples) if offset is None else _by_sample(offset, "the offset", n_samples, 1)[0]
+    prediction = np.zeros(n_samples) if offset is None else _by_sample(offset, "the offset", n_samples, n_columns=1)[0]
     values[np.isnan(columns).any(axis=0) | np.isnan(prediction)] = np.nan
-    outcome, columns = _trait(values, binary), np.nan_to_num(columns)
+    outcome = _trait(values, binary)
+    columns = np.nan_to_num(columns)
     # The kernels own the cores: idle BLAS threads would spin against them.
     with _threadpools().limit(limits=1, user_api="blas"):
         if failures := unusable_traits(Device(), [outcome], columns, [str(k) for k in range(len(columns))]):
@@ -75,9 +77,9 @@ def finemap_arrays(
 
 def _numbers(values: ArrayLike, name: str) -> np.ndarray:
     try:
-        array = (
-            np.ma.filled(values.astype(float), np.nan) if isinstance(values, np.ma.MaskedArray) else np.asarray(values)
-        )
+        if isinstance(values, np.ma.MaskedArray):
+            return np.ma.filled(values.astype(float), np.nan)
+        array = np.asarray(values)
         return array if array.dtype.kind in "fiu" else array.astype(float)
     except (TypeError, ValueError) as error:
         raise GwasError(f"{name} must be numbers: {error}") from None

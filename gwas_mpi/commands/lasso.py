@@ -20,13 +20,13 @@ from gwas_mpi.penalised.solver import solve
 from gwas_mpi.runtime.session import Session
 
 log = logging.getLogger(__name__)
-SUFFIXES = TABLE, PATH, COVARIATES, WEIGHTS = (
-    ".lasso.tsv.gz",
-    ".lasso.path.tsv",
-    ".lasso.covariates.tsv",
-    ".lasso" + pgs.SUFFIX,
-)
-_USUAL_ACTIVE = 200
+TABLE = ".lasso.tsv.gz"
+PATH = ".lasso.path.tsv"
+COVARIATES = ".lasso.covariates.tsv"
+WEIGHTS = ".lasso" + pgs.SUFFIX
+SUFFIXES = (TABLE, PATH, COVARIATES, WEIGHTS)
+_DEFAULT_MAX_ACTIVE = 200
+"""Where a path ends, unless --max-active or cross-validation ends it."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,14 @@ def lasso(session: Session, call: Call, options: LassoPath) -> LassoResult:
 
 def _fit_path(job: TraitJob, options: LassoPath) -> Failure | None:
     session = job.session
-    subject, validation = job.subject, None
+    subject = job.subject
+    validation = None
     if options.lambda_:
         fit = Fit(lambdas=sorted(set(options.lambda_), reverse=True))
     else:
-        max_active = options.max_active or (None if options.cv else _USUAL_ACTIVE)
-        shares = np.geomspace(1, options.lambda_ratio, options.n_lambdas).tolist()
-        fit = Fit(lambdas=shares, relative=True, max_active=max_active)
+        max_active = options.max_active or (None if options.cv else _DEFAULT_MAX_ACTIVE)
+        ratios = np.geomspace(1, options.lambda_ratio, options.n_lambdas).tolist()
+        fit = Fit(lambdas=ratios, relative=True, max_active=max_active)
     with session.progress.stage("Fitting the lasso"):
         if not options.cv:
             path = solve(subject.regression, [fit])[0]
@@ -70,11 +71,14 @@ def _fit_path(job: TraitJob, options: LassoPath) -> Failure | None:
     if not path.points:
         raise TraitError(str(path.cut_short))
     chosen = validation.best(options.cv_rule == "1se") if validation else len(path.points) - 1
-    point, name = path.points[chosen], subject.trait.name
+    point = path.points[chosen]
+    name = subject.trait.name
     log.info("%s: %d active variants at lambda %.6g", name, len(point.variants), point.lambda_)
     if validation and 0 < validation.best() == np.isfinite(validation.error).sum() - 1:
         log.warning("%s: the cross-validated error is still falling where the path ends", name)
-    converged = np.array([point.converged for point in path.points]) & (validation.converged if validation else True)
+    converged = np.array([point.converged for point in path.points])
+    if validation:
+        converged &= validation.converged
     _write(job, path, validation, converged, chosen)
     if path.cut_short:
         return Failure(Cause.BEYOND_LIMITS, f"its path stops short: {path.cut_short}")
@@ -86,19 +90,36 @@ def _fit_path(job: TraitJob, options: LassoPath) -> Failure | None:
 def _write(
     job: TraitJob, path: problem.Path, validation: Validation | None, converged: np.ndarray, chosen: int
 ) -> None:
-    points, steps = path.points, np.arange(1, len(path.points) + 1)
-    lambdas, sizes = np.array([point.lambda_ for point in points]), np.array([len(point.beta) for point in points])
-    variants, beta = (np.concatenate([getattr(point, name) for point in points]) for name in ("variants", "beta"))
-    step = steps.repeat(sizes)
-    job.write_variants(TABLE, variants, {"lambda": lambdas.repeat(sizes), "beta": beta, "step": step}, step)
+    points = path.points
+    steps = np.arange(1, len(points) + 1)
+    lambdas = np.array([point.lambda_ for point in points])
+    n_active = np.array([len(point.beta) for point in points])
+    effects = {
+        "lambda": lambdas.repeat(n_active),
+        "beta": np.concatenate([point.beta for point in points]),
+        "step": steps.repeat(n_active),
+    }
+    job.write_variants(TABLE, np.concatenate([point.variants for point in points]), effects, part=effects["step"])
     job.write_variants(WEIGHTS, points[chosen].variants, {"beta": points[chosen].beta})
     unknown = np.full(len(points), np.nan)
-    columns = {"step": steps, "lambda": lambdas, "n_active": sizes}
-    columns |= {name: np.array([getattr(point, name) for point in points]) for name in ("loss", "objective")}
-    columns["cv_error"] = validation.error if validation else unknown
-    columns["cv_standard_error"] = validation.standard_error if validation else unknown
-    columns["kkt_violation"] = np.array([point.violation for point in points])
-    job.write_plain(PATH, columns | {"converged": converged.astype(int), "chosen": (steps == chosen + 1).astype(int)})
-    terms, beta = ["(intercept)", *job.dataset.covariate_names], np.concatenate([point.covariates for point in points])
-    about = {"step": steps.repeat(len(terms)), "lambda": lambdas.repeat(len(terms))}
-    job.write_plain(COVARIATES, about | {"covariate": terms * len(points), "beta": beta})
+    by_lambda = {
+        "step": steps,
+        "lambda": lambdas,
+        "n_active": n_active,
+        "loss": np.array([point.loss for point in points]),
+        "objective": np.array([point.objective for point in points]),
+        "cv_error": validation.error if validation else unknown,
+        "cv_standard_error": validation.standard_error if validation else unknown,
+        "kkt_violation": np.array([point.violation for point in points]),
+        "converged": converged.astype(int),
+        "chosen": (steps == chosen + 1).astype(int),
+    }
+    job.write_plain(PATH, by_lambda)
+    terms = ["(intercept)", *job.dataset.covariate_names]
+    covariate_effects = {
+        "step": steps.repeat(len(terms)),
+        "lambda": lambdas.repeat(len(terms)),
+        "covariate": terms * len(points),
+        "beta": np.concatenate([point.covariates for point in points]),
+    }
+    job.write_plain(COVARIATES, covariate_effects)

@@ -18,10 +18,11 @@ def merge(merging: Merging, common: Common) -> Any:
 
     The command is run once more as a whole, and finds all of its work among the checkpoints.
     """
-    ranks, out = world(), common.out.absolute()
+    out = common.out.absolute()
+    ranks = world()
     array = find_array([*map(Path, merging.parts)] or [common.out])
     ranks.on_first(lambda: array.gather_in(out))
-    ours = {name: value for name, value in vars(common).items() if name != "seed"} | {"out": out, "task": "1/1"}
-    ours["overwrite"] |= array.options["overwrite"]
+    overrides = {name: value for name, value in vars(common).items() if name != "seed"} | {"out": out, "task": "1/1"}
+    overrides["overwrite"] |= array.options["overwrite"]
     with chdir(array.folder):
-        return getattr(gwas_mpi, array.command)(**array.options | ours)
+        return getattr(gwas_mpi, array.command)(**array.options | overrides)

@@ -70,8 +70,8 @@ def report_on_run(session: Session, files: GenotypeFiles) -> Path | None:
         return None
 
 
-def _together(ranks: Ranks, work: Callable[[], T]) -> T:
-    """Collective: does work that is not, and stops every rank if it fails on any."""
+def _all_or_none(ranks: Ranks, work: Callable[[], T]) -> T:
+    """Collective: each rank does `work`, which is not collective, and all stop if it fails on any."""
     cause = None
     try:
         done = work()
@@ -79,7 +79,8 @@ def _together(ranks: Ranks, work: Callable[[], T]) -> T:
         raise
     except Exception as error:
         cause = error
-    if reasons := [reason for reason in ranks.allgather(cause and reason_for(cause)) if reason]:
+    reasons = [reason for reason in ranks.allgather(reason_for(cause) if cause else None) if reason]
+    if reasons:
         raise GwasError(reasons[0]) from cause
     return done
 
@@ -88,12 +89,13 @@ def _write_report(session: Session, options: Reporting, files: GenotypeFiles | N
     ranks, output = session.ranks, session.output
     output.claim(NAMES, STEP)
     with session.progress.stage("Making the report"), output.staging(STEP) as folder:
-        writer = _together(ranks, lambda: ReportWriter(session, options, files, folder))
-        chapters = [one for own in ranks.allgather(_together(ranks, writer.write_chapters)) for one in own]
-        _together(ranks, lambda: None if ranks.rank else writer.write_whole(chapters))
+        writer = _all_or_none(ranks, lambda: ReportWriter(session, options, files, folder))
+        own = _all_or_none(ranks, writer.write_chapters)
+        chapters = [chapter for theirs in ranks.allgather(own) for chapter in theirs]
+        _all_or_none(ranks, lambda: writer.write_whole(chapters) if ranks.rank == 0 else None)
         names = ranks.on_first(lambda: sorted(f"{FIGURES}/{path.name}" for path in (folder / FIGURES).iterdir()))
         output.claim(names, STEP)
-        _together(ranks, lambda: None if ranks.rank else writer.replace_figures(names))
+        _all_or_none(ranks, lambda: writer.replace_figures(names) if ranks.rank == 0 else None)
     for chapter in chapters:
         for problem in chapter.problems:
             log.warning("%s: %s", chapter.name, problem)

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,12 @@ from gwas_mpi.study.loading import counted_batches
 
 log = logging.getLogger(__name__)
 NAME = "scores.tsv"
-_BATCH = 64
+_SCORES_A_PASS = 64
+"""Scores share a pass over the genotypes. This bounds their weights and sums in memory."""
+_N_SLICES = 3
+"""The weights are rounded to this many bytes, which is about the precision of the float32 sums."""
+_DOSAGES_A_JOB = 2**21
+"""A thread holds this many as floats."""
 
 
 @dataclass(frozen=True)
@@ -38,21 +43,32 @@ class ScoreResult:
         return read_text(self.table, "\t").to_pandas()
 
 
+class _Weights(NamedTuple):
+    places: np.ndarray
+    """In the genotype files."""
+    per_alt: np.ndarray
+    constant: float
+    """What the effect alleles that are REF add to everyone."""
+
+
 @command
 def score(session: Session, source: Genotypes, options: Scoring) -> ScoreResult:
     """Applies the weights of a `model`, or of `pgs` files, to the samples of `geno`."""
     files = GenotypeFiles.of(source)
     paths = _weight_files(options)
     step = session.claim([NAME], [*files.paths, *paths.values()], *files.settings)
-    match, names = pgs.AlleleMatcher(files.variants), list(paths)
+    match = pgs.AlleleMatcher(files.variants)
+    names = list(paths)
+    product = _weighted_dosages if files.has_dosages else _weighted_calls
     scores: dict[str, np.ndarray] = {}
     with session.output.staging(step) as folder, session.progress.stage("Scoring samples"):
-        for batch in (names[start : start + _BATCH] for start in range(0, len(names), _BATCH)):
+        for start in range(0, len(names), _SCORES_A_PASS):
+            batch = names[start : start + _SCORES_A_PASS]
             matched = [_matched_weights(session, match, paths[name], files) for name in batch]
-            index = np.unique(np.concatenate([place for place, _, _ in matched]))
-            effects = np.array([np.bincount(np.searchsorted(index, place), w, len(index)) for place, w, _ in matched])
-            sums = (_weighted_dosages if files.has_dosages else _weighted_sums)(session, files, index, effects)
-            scores |= {name: row + constant for name, row, (_, _, constant) in zip(batch, sums, matched, strict=True)}
+            index = np.unique(np.concatenate([weights.places for weights in matched]))
+            effects = np.array([np.bincount(np.searchsorted(index, w.places), w.per_alt, len(index)) for w in matched])
+            sums = product(session, files, index, effects)
+            scores |= {name: row + weights.constant for name, row, weights in zip(batch, sums, matched, strict=True)}
         if session.ranks.rank == 0:
             writing.write_plain(
                 folder / NAME, {"FID": files.samples.fid or files.samples.iid, "IID": files.samples.iid, **scores}
@@ -77,10 +93,7 @@ def _weight_files(options: Scoring) -> dict[str, Path]:
     return paths
 
 
-def _matched_weights(
-    session: Session, match: pgs.AlleleMatcher, path: Path, files: GenotypeFiles
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Places in `files`, the weights of their ALT alleles, and what the effect alleles that are REF add to everyone."""
+def _matched_weights(session: Session, match: pgs.AlleleMatcher, path: Path, files: GenotypeFiles) -> _Weights:
     variants, weights = pgs.read_weights(path)
     place, swapped = match(variants)
     found = place >= 0
@@ -89,36 +102,45 @@ def _matched_weights(
     session.count(Count(f"weights in {path.name}", len(place)), Count("matched", int(found.sum())), group=path.name)
     if np.abs(weights[found]).sum() < 0.9 * np.abs(weights).sum():
         log.warning("%s: over a tenth of the weight is on variants that the genotypes lack", path.name)
-    return place[found], np.where(swapped, -weights, weights)[found], 2 * float(weights[found & swapped].sum())
+    per_alt = np.where(swapped, -weights, weights)
+    return _Weights(place[found], per_alt[found], constant=2 * float(weights[found & swapped].sum()))
 
 
-def _weighted_sums(session: Session, files: GenotypeFiles, index: np.ndarray, effects: np.ndarray) -> np.ndarray:
+def _weighted_calls(session: Session, files: GenotypeFiles, index: np.ndarray, effects: np.ndarray) -> np.ndarray:
     """effects @ ALT dosages of the variants `index`, with a missing call at exactly the cohort's mean."""
-    backend, n_samples = session.backend, len(files.samples)
+    backend = session.backend
+    n_samples = len(files.samples)
     total = np.zeros((len(effects), n_samples))
     for places, codes, counts in counted_batches(session, files, index, SampleSubset(np.ones(n_samples, bool))):
-        weights, mean = effects[:, places], alt_mean(counts)
-        called, uncalled = np.zeros((2, len(places), 4), np.uint8)
-        called[:, HOM_ALT], called[:, HET], uncalled[:, MISSING] = 2, 1, 1
+        weights = effects[:, places]
+        mean = alt_mean(counts)
+        dosage, is_missing = np.zeros((2, len(places), 4), np.uint8)  # tables of each code's value
+        dosage[:, HOM_ALT] = 2
+        dosage[:, HET] = 1
+        is_missing[:, MISSING] = 1
         out = backend.xp.zeros((len(effects), padded(n_samples)), np.float32)
-        for arguments in ((called, mean, weights), (uncalled, 0 * mean, weights * mean)):
-            tables, centre, values = map(backend.to_device, arguments)
-            backend.add_product(codes, tables, centre, values, 3, out)
+        # The first product takes a missing call as 0, and the second adds the mean in its place.
+        for term in ((dosage, mean, weights), (is_missing, np.zeros_like(mean), weights * mean)):
+            tables, centre, values = map(backend.to_device, term)
+            backend.add_product(codes, tables, centre, values, _N_SLICES, out)
         total += backend.to_host(out)[:, :n_samples] + (weights @ mean)[:, None]
     return session.ranks.allreduce(total)
 
 
 def _weighted_dosages(session: Session, files: GenotypeFiles, index: np.ndarray, effects: np.ndarray) -> np.ndarray:
     """The same for fractional dosages, whose decoding takes longer than this product."""
-    n_samples, mine = len(files.samples), session.ranks.share(len(index))
-    everyone, size = SampleSubset(np.ones(n_samples, bool)), max(16, 2**21 // n_samples)
+    n_samples = len(files.samples)
+    everyone = SampleSubset(np.ones(n_samples, bool))
+    mine = session.ranks.share(len(index))
+    size = max(16, _DOSAGES_A_JOB // n_samples)
 
     def part(run: slice) -> np.ndarray:
         dosages = files.read_dosages(index[run], everyone)
         levels = dosages.levels[:, :n_samples].astype(np.float32)
-        for row in levels if dosages.any_missing else ():
-            missing = row < 0
-            row[missing] = (row.sum(dtype=float) + missing.sum()) / max(1, n_samples - missing.sum())
+        if dosages.any_missing:
+            for row in levels:
+                missing = row < 0  # each is -1, which the sum below takes back
+                row[missing] = (row.sum(dtype=float) + missing.sum()) / max(1, n_samples - missing.sum())
         return effects[:, run].astype(np.float32) @ levels
 
     jobs = [partial(part, slice(start, min(start + size, mine.stop))) for start in mine[::size]]

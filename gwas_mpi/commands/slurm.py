@@ -6,12 +6,13 @@ import math
 import re
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gwas_mpi.commands.base import Call, command
 from gwas_mpi.commands.slurm_memory import Sizes
@@ -23,7 +24,10 @@ from gwas_mpi.study.dataset import Dataset
 
 log = logging.getLogger(__name__)
 _THREADS = 8
+"""The cores of a rank, unless --threads says."""
 _GENOTYPES_A_TASK = 5e11
+_MOST_TASKS = 1000
+"""These size the array of `test`, unless --tasks does. By default, SLURM refuses an array index above 1,000."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,21 @@ class SlurmResult:
     """Empty unless they were submitted."""
 
 
+class _Job(NamedTuple):
+    template: str
+    options: list[Options]
+    memory: float
+    """The bytes of each rank or task."""
+    n_processes: int = 1
+    """Its ranks, or the tasks of its array."""
+    arguments: tuple[str, ...] = ()
+    """Besides those of `options`."""
+
+
 @command
 def slurm(call: Call) -> SlurmResult:
     """Writes `out`/jobs, after checking the inputs. Takes the options of `run`; `threads` is the cores of a rank."""
-    source, tables, filters, fitting, testing, running, scheduling, common = groups = call.groups
+    source, tables, filters, fitting, testing, running, scheduling, common = call.groups
     if "\\" in str(common.out.absolute()):
         raise GwasError("--out: SLURM cannot write logs to a folder with a backslash in its name")
     # A login node need have neither the GPU nor the cores of the jobs.
@@ -49,47 +64,47 @@ def slurm(call: Call) -> SlurmResult:
         dataset.choose_traits(tables)
         n_tested = sum(len(run) for number in range(len(tested.files)) for run in tested.listing(number))
         n_variants = len(files.variants) if running.test_geno else n_tested
-        threads, gpu = common.threads or _THREADS, common.device == "cuda"
-        about = (len(files.samples), n_variants, min(n_variants, fitting.model_variants), n_tested)
-        sizes = Sizes(*about, len(dataset.families), len(dataset.covariates), threads)
-        tasks = scheduling.tasks or min(1000, math.ceil(n_tested * len(tested.samples) / _GENOTYPES_A_TASK))
+        threads = common.threads or _THREADS
+        gpu = common.device == "cuda"
+        sizes = Sizes(
+            n_samples=len(files.samples),
+            n_variants=n_variants,
+            n_model_variants=min(n_variants, fitting.model_variants),
+            n_tested=n_tested,
+            n_traits=len(dataset.families),
+            n_covariates=len(dataset.covariates),
+            n_threads=threads,
+        )
+        n_tasks = scheduling.tasks or min(_MOST_TASKS, math.ceil(n_tested * len(tested.samples) / _GENOTYPES_A_TASK))
 
-        second = replace(source, geno=running.test_geno or source.geno)
-        shared, out = replace(common, threads=None, keep_going=True, quiet=False), common.out.absolute()
-        last = replace(shared, device="cpu", memory=None)
-        fit_memory = sizes.fit(scheduling.ranks, fitting.engine, gpu, common.memory_bytes)
-        model, hits = f"--model={out}", f"--hits={out}"
+        tested_source = replace(source, geno=running.test_geno or source.geno)
+        shared = replace(common, threads=None, keep_going=True, quiet=False)
+        on_cpu = replace(shared, device="cpu", memory=None)
+        model, hits = f"--model={common.out.absolute()}", f"--hits={common.out.absolute()}"
+        memory = sizes.fit(scheduling.ranks, fitting.engine, gpu, common.memory_bytes)
         jobs = {
-            "fit": ("fit", [source, tables, filters, fitting, shared], [], fit_memory, scheduling.ranks),
-            "test": ("array", [second, filters, testing, shared], [model], sizes.test(gpu), tasks),
-            "merge": ("single", [last], [], sizes.test(gpu=False), 1),
+            "fit": _Job("fit", [source, tables, filters, fitting, shared], memory, scheduling.ranks),
+            "test": _Job("array", [tested_source, filters, testing, shared], sizes.test(gpu), n_tasks, (model,)),
         }
-        if count := scheduling.finemap_tasks:
-            jobs["finemap"] = (
-                "array",
-                [second, filters, shared],
-                [model, hits],
-                sizes.finemap(tested.has_dosages),
-                count,
-            )
-            jobs["merge-finemap"] = ("single", [last], [], sizes.finemap(tested.has_dosages), 1)
-        jobs |= {} if running.no_report else {"report": ("single", [last], [], sizes.report(), 1)}
-        # One task writes its own tables.
-        jobs = {name: job for name, job in jobs.items() if {"merge": tasks, "merge-finemap": count}.get(name) != 1}
+        if n_tasks != 1:  # a lone task writes its own tables
+            jobs["merge"] = _Job("single", [on_cpu], sizes.test(gpu=False))
+        if n_finemap_tasks := scheduling.finemap_tasks:
+            memory = sizes.finemap(tested.has_dosages)
+            jobs["finemap"] = _Job("array", [tested_source, filters, shared], memory, n_finemap_tasks, (model, hits))
+            if n_finemap_tasks != 1:
+                jobs["merge-finemap"] = _Job("single", [on_cpu], memory)
+        if not running.no_report:
+            jobs["report"] = _Job("single", [on_cpu], sizes.report())
 
         texts = {}
-        for name, (template, own, more, memory, number) in jobs.items():
-            words = [word for group in own for word in _arguments(group)] + more
-            program = f"{shlex.quote(sys.executable)} -m gwas_mpi {name.partition('-')[0]}"
-            values = {"NAME": name, "COUNT": number, "THREADS": threads, "TIME": scheduling.time}
-            values |= {"MEMORY": f"{math.ceil(memory / 2**20 / threads)}M", "COMMAND": program}
-            values |= {"GPUS": "#SBATCH --gpus-per-task=1\n" if gpu else "", "BIND": " --gpu-bind=none" if gpu else ""}
-            texts[f"{name}.sbatch"] = _fill(f"{template}.sbatch", values, " \\\n  ".join(map(shlex.quote, words)))
-            log.info("%s: %d x %d cores, %.1f GB each", name, number, threads, memory / 2**30)
-        texts["submit.sh"] = _fill("submit.sh", {"JOBS": " ".join(jobs)}, shlex.join(scheduling.sbatch))
+        for name, job in jobs.items():
+            texts[f"{name}.sbatch"] = _script(name, job, threads, gpu, scheduling.time)
+            log.info("%s: %d x %d cores, %.1f GB each", name, job.n_processes, threads, job.memory / 2**30)
+        texts["submit.sh"] = _fill("submit.sh", {"JOBS": " ".join(jobs), "ARGUMENTS": shlex.join(scheduling.sbatch)})
         folder = common.out / "jobs"
         names = [f"jobs/{name}" for name in texts]
-        step = session.claim(names, [], *groups[:-2], replace(scheduling, submit=False))
+        settings = (source, tables, filters, fitting, testing, running, replace(scheduling, submit=False))
+        step = session.claim(names, [], *settings)
         session.ranks.on_first(lambda: _write(folder, texts))
         session.output.record["outputs"] |= dict.fromkeys(names, step)
     # Only now, since the jobs write to the same run.json.
@@ -100,10 +115,27 @@ def slurm(call: Call) -> SlurmResult:
     return SlurmResult({name.partition(".")[0]: folder / name for name in texts}, job_ids)
 
 
+def _script(name: str, job: _Job, threads: int, gpu: bool, time: str) -> str:
+    words = [word for group in job.options for word in _arguments(group)]
+    values = {
+        "NAME": name,
+        "COUNT": job.n_processes,
+        "THREADS": threads,
+        "TIME": time,
+        "MEMORY": f"{math.ceil(job.memory / 2**20 / threads)}M",
+        "GPUS": "#SBATCH --gpus-per-task=1\n" if gpu else "",
+        "BIND": " --gpu-bind=none" if gpu else "",
+        "COMMAND": f"{shlex.quote(sys.executable)} -m gwas_mpi {name.partition('-')[0]}",
+        "ARGUMENTS": " \\\n  ".join(map(shlex.quote, [*words, *job.arguments])),
+    }
+    return _fill(f"{job.template}.sbatch", values)
+
+
 def _arguments(group: Options) -> Iterator[str]:
     """The options that differ from their defaults, as words that hold wherever they are run."""
     for item in fields(group):
-        if (value := getattr(group, item.name)) == item.default:
+        value = getattr(group, item.name)
+        if value == item.default:
             continue
         if isinstance(value, bool):
             yield flag(item.name)
@@ -116,9 +148,9 @@ def _arguments(group: Options) -> Iterator[str]:
             yield f"{flag(item.name)}={value.absolute() if isinstance(value, Path) else value}"
 
 
-def _fill(template: str, values: dict[str, Any], arguments: str) -> str:
+def _fill(template: str, values: dict[str, Any]) -> str:
     """In one pass, so that nothing in the user's text is taken for a placeholder."""
-    text, values = shipped_text("jobs", template), values | {"ARGUMENTS": arguments}
+    text = shipped_text("jobs", template)
     return re.sub(r"@(GPUS)@\n|@([A-Z]+)@", lambda match: str(values[match[1] or match[2]]), text)
 
 
@@ -127,7 +159,7 @@ def _write(folder: Path, texts: dict[str, str]) -> None:
     for name, text in texts.items():
         draft = folder / f".partial-{name}"
         draft.write_text(text, encoding="utf-8")
-        draft.chmod(draft.stat().st_mode | 0o100)
+        draft.chmod(draft.stat().st_mode | stat.S_IXUSR)
         draft.replace(folder / name)
 
 

@@ -15,6 +15,12 @@ _PINNED_A_THREAD = 400e6
 """A slab of genotypes on its way to a GPU, and half of one that waits."""
 _CHROMOSOMES = 23
 """As in humans."""
+_BYTES_A_VARIANT = 400
+"""For a job that lists all variants, with their IDs and alleles."""
+_BATCH_BYTES, _BATCH_TRAITS = 2**31, 128
+"""The limits that `test` puts on a batch of traits."""
+_LOCUS_VARIANTS = 20_000
+"""The largest locus that fine-mapping is given memory for."""
 
 
 @dataclass(frozen=True)
@@ -37,25 +43,36 @@ class Sizes:
 
     def fit(self, n_ranks: int, engine: str, gpu: bool, limit: int | None) -> float:
         """With a `gpu` the genotypes and the models are on the card, and the host holds their results."""
-        shard, tables = self.n_model_variants // n_ranks, self._tables() + 400 * self.n_variants
-        sizes = (self.n_samples, self.n_model_variants, n_ranks, self.n_covariates, _CHROMOSOMES)
+        backend = CudaBackend if gpu else CpuBackend
+        models = FitMemory(
+            n_samples=self.n_samples,
+            n_all_variants=self.n_model_variants,
+            n_ranks=n_ranks,
+            n_covariates=self.n_covariates,
+            n_segments=_CHROMOSOMES,
+            engine=engine,
+            max_models=backend.max_models,
+            cells_at_a_time=backend.cells_at_a_time,
+        ).needed(self.n_traits)
+        tables = self._tables() + _BYTES_A_VARIANT * self.n_variants
         if gpu:
             # A snapshot of a fit passes through the host, so that needs as much as the models do.
-            memory = FitMemory(*sizes, engine, CudaBackend.max_models, CudaBackend.cells_at_a_time)
-            return _PROGRAM + self._for_gpu() + _SPARE * (memory.needed(self.n_traits) + tables)
-        memory = FitMemory(*sizes, engine, CpuBackend.max_models, CpuBackend.cells_at_a_time)
+            return _PROGRAM + self._for_gpu() + _SPARE * (models + tables)
+        shard = self.n_model_variants // n_ranks
         genotypes = min(shard * self.n_samples / 4, limit or float("inf"))
-        return _PROGRAM + 1.12 * genotypes + _SPARE * (memory.needed(self.n_traits) + HOST_BYTES + tables)
+        # A session counts on only nine tenths of the free memory, and 1.12 is just over the inverse of that.
+        return _PROGRAM + 1.12 * genotypes + _SPARE * (models + HOST_BYTES + tables)
 
     def test(self, gpu: bool) -> float:
-        traits = min(2**31, min(self.n_traits, 128) * self.n_samples * (20 * (self.n_covariates + 17) + 150))
-        batches = self.n_threads * (100e6 + 130 * self.n_samples + 0.5e6 * min(self.n_traits, 128))
-        return _PROGRAM + (self._for_gpu() if gpu else 0) + _SPARE * (3 * traits + batches + 0.5 * self._tables())
+        n_traits = min(self.n_traits, _BATCH_TRAITS)
+        batch = min(_BATCH_BYTES, n_traits * self.n_samples * (20 * (self.n_covariates + 17) + 150))
+        threads = self.n_threads * (100e6 + 130 * self.n_samples + 0.5e6 * n_traits)
+        return _PROGRAM + (self._for_gpu() if gpu else 0) + _SPARE * (3 * batch + threads + 0.5 * self._tables())
 
     def finemap(self, dosages: bool) -> float:
-        """For loci of up to 20,000 variants."""
-        locus = min(self.n_tested, 20_000) * (self.n_samples * (2 if dosages else 0.4) + 4000) + 2**29
-        return _PROGRAM + _SPARE * (locus + self._tables() + 400 * self.n_tested)
+        bytes_a_genotype = 2 if dosages else 0.4
+        locus = min(self.n_tested, _LOCUS_VARIANTS) * (self.n_samples * bytes_a_genotype + 4000) + 2**29
+        return _PROGRAM + _SPARE * (locus + self._tables() + _BYTES_A_VARIANT * self.n_tested)
 
     def report(self) -> float:
-        return 2 * _PROGRAM + _SPARE * 400 * self.n_tested
+        return 2 * _PROGRAM + _SPARE * _BYTES_A_VARIANT * self.n_tested
