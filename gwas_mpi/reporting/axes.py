@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gwas_mpi.reporting.drawing import AXIS, GRID, INK, MUTED, Drawing, Shapes, Strokes, Text, short, text_width
+from gwas_mpi.reporting.drawing import AXIS, GRID, INK, MUTED, WHITE, Drawing, Shapes, Strokes, Text, short, text_width
 
 Ticks = Sequence[tuple[float, str]]
 P_LABEL = "\N{MINUS SIGN}log₁₀ p"
@@ -16,6 +16,7 @@ def ticks(low: float, high: float, most: int = 6) -> list[tuple[float, str]]:
     least = (high - low) / most
     power = 10.0 ** np.floor(np.log10(least))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least * 0.999)
+    # Adding 0.0 turns -0.0 into 0.0.
     values = step * np.arange(np.ceil(low / step - 1e-6), np.floor(high / step + 1e-6) + 1) + 0.0
     form = f",.{max(0, -int(np.floor(np.log10(step) + 1e-9)))}f" if 1e-5 < step < 1e6 else ".4g"
     return [(value, format(value, form).replace("-", "\N{MINUS SIGN}")) for value in values.tolist()]
@@ -34,10 +35,12 @@ class Axes:
         self, drawing: Drawing, box: Sequence[float], x_limits: Sequence[float], y_limits: Sequence[float]
     ) -> None:
         """`box` is the left, top, right and bottom edge."""
-        self.drawing, self.x_limits, self.y_limits = drawing, x_limits, y_limits
+        self.drawing = drawing
+        self.x_limits, self.y_limits = x_limits, y_limits
         self.left, self.top, self.right, self.bottom = box
-        self._warp: Callable[[np.ndarray], np.ndarray] = lambda y: y
+        self._transform: Callable[[np.ndarray], np.ndarray] = lambda y: y
         self._labels: list[tuple[float, float, float]] = []
+        """The left end, right end and baseline of each."""
 
     @classmethod
     def of_p_values(
@@ -48,8 +51,8 @@ class Axes:
         if most <= 3 * knee:
             axes.y_axis(P_LABEL)
             return axes
-        axes._warp = lambda y: np.minimum(y, knee) + knee / 2 * np.log(np.maximum(y, knee) / knee)
-        axes.y_limits = (0, 1.12 * float(axes._warp(np.array(most))))
+        axes._transform = lambda y: np.minimum(y, knee) + knee / 2 * np.log(np.maximum(y, knee) / knee)
+        axes.y_limits = (0, 1.12 * float(axes._transform(np.array(most))))
         marked = sorted({0, knee / 2, knee, 20, 50, *(k * 10**power for power in range(2, 9) for k in (1, 3))})
         shown = [(value, f"{value:,.0f}") for value in marked if axes.y(value) >= axes.top]
         axes.y_axis(f"{P_LABEL} (log scale above {knee:g})", shown)
@@ -61,14 +64,16 @@ class Axes:
 
     def y(self, values: ArrayLike) -> np.ndarray:
         low, high = self.y_limits
-        return self.bottom - (self._warp(np.asarray(values)) - low) * ((self.bottom - self.top) / (high - low))
+        return self.bottom - (self._transform(np.asarray(values)) - low) * ((self.bottom - self.top) / (high - low))
 
     def _points(self, x: ArrayLike, y: ArrayLike) -> np.ndarray:
         return np.stack(np.broadcast_arrays(self.x(x), self.y(y)), axis=-1)
 
     def _stroke(self, lines: ArrayLike, colour: str, width: float, dashed: bool = False) -> None:
         lines = np.asarray(lines, float)
-        if len(lines := lines[np.isfinite(lines).all(axis=(1, 2))] if lines.size else lines):
+        if lines.size:
+            lines = lines[np.isfinite(lines).all(axis=(1, 2))]
+        if len(lines):
             self.drawing.marks.append(Strokes(lines, colour, width, dashed))
 
     def lines(self, x: ArrayLike, y: ArrayLike, colour: str, width: float = 1.5, dashed: bool = False) -> None:
@@ -101,9 +106,10 @@ class Axes:
 
     def diamond(self, x: float, y: float, colour: str) -> None:
         corners = np.array([[[0, -1], [1, 0], [0, 1], [-1, 0]]])
-        self.drawing.marks += [Shapes(self._points(x, y) + r * corners, c) for r, c in ((8.5, "#ffffff"), (7, colour))]
+        centre = self._points(x, y)
+        self.drawing.marks += [Shapes(centre + 8.5 * corners, WHITE), Shapes(centre + 7 * corners, colour)]
 
-    def level(self, y: float, colour: str, label: str = "") -> None:
+    def horizontal_line(self, y: float, colour: str, label: str = "") -> None:
         """A dashed line, with its key in the drawing's top right corner."""
         self.lines(self.x_limits, y, colour, 1, dashed=True)
         if label:
@@ -111,21 +117,24 @@ class Axes:
             self._stroke([[[end - 27, 16], [end - 4, 16]]], colour, 1, dashed=True)
             self.drawing.marks.append(Text(end + 4, 20, label, size=11))
 
-    def upright(self, x: float, colour: str, label: str = "", row: int = 0) -> None:
+    def vertical_line(self, x: float, colour: str, label: str = "", row: int = 0) -> None:
         at = float(self.x(x))
         self._stroke([[[at, self.top + 15 * row], [at, self.bottom]]], colour, 1, dashed=True)
-        side = -1 if at + 5 + text_width(label, 11) > self.right else 1
-        anchor = "start" if side > 0 else "end"
-        self.drawing.marks.append(Text(at + 5 * side, self.top + 10 + 15 * row, label, anchor, 11, colour))
+        fits_on_right = at + 5 + text_width(label, 11) <= self.right
+        shift, anchor = (5, "start") if fits_on_right else (-5, "end")
+        self.drawing.marks.append(Text(at + shift, self.top + 10 + 15 * row, label, anchor, 11, colour))
 
     def label(self, x: float, y: float, text: str, dots: tuple[ArrayLike, ArrayLike] = ((), ())) -> None:
         """Names a point, unless an earlier label or any of `dots` is in the way."""
-        half = text_width(text := short(text), 11) / 2
-        middle, base = float(np.clip(self.x(x), self.left + half, self.right - half)), float(self.y(y)) - 11
+        text = short(text)
+        half = text_width(text, 11) / 2
+        middle = float(np.clip(self.x(x), self.left + half, self.right - half))
+        base = float(self.y(y)) - 11
         if ((abs(self.x(dots[0]) - middle) < half + 3) & (abs(self.y(dots[1]) - base + 4) < 8)).any():
             return
-        if not any(a < middle + half and middle - half < b and abs(base - c) < 13 for a, b, c in self._labels):
-            self._labels.append((middle - half, middle + half, base))
+        start, end = middle - half, middle + half
+        if not any(left < end and start < right and abs(base - theirs) < 13 for left, right, theirs in self._labels):
+            self._labels.append((start, end, base))
             self.drawing.marks.append(Text(middle, base, text, "middle", 11, INK))
 
     def tip(self, x: float, y: float, text: str, plot: int = 0) -> None:
@@ -137,7 +146,8 @@ class Axes:
             marked = ticks(self.x_limits[0], self.x_limits[1], int((self.right - self.left) / 60))
         taken = -np.inf
         for value, text in marked:
-            at, half = float(self.x(value)), text_width(text, 11) / 2
+            at = float(self.x(value))
+            half = text_width(text, 11) / 2
             if at - half >= taken:
                 taken = at + half + 2
                 self._stroke([[[at, self.bottom + 4], [at, self.bottom + 8]]], AXIS, 1)
@@ -153,4 +163,4 @@ class Axes:
         for row, (_, text) in zip(rows, marked, strict=True):
             self.drawing.marks.append(Text(self.left - 7, row + 4, text, "end", 11, MUTED))
         at = max(14, self.left - 20 - max((text_width(text, 11) for _, text in marked), default=0))
-        self.drawing.marks.append(Text(at, (self.top + self.bottom) / 2, label, "middle", colour=INK, upright=True))
+        self.drawing.marks.append(Text(at, (self.top + self.bottom) / 2, label, "middle", colour=INK, rotated=True))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from gwas_mpi.reporting.drawing import Drawing
 from gwas_mpi.reporting.statistics import Quantiles
 from gwas_mpi.reporting.track import Row
@@ -25,9 +27,11 @@ class Chapter:
     problems: list[str] = field(default_factory=list)
     """What could not be read."""
     gain: float | None = None
+    """In effective sample size."""
     kurtosis: float | None = None
     quantiles: Quantiles | None = None
     classes: dict[int, Quantiles] = field(default_factory=dict)
+    """By class of minor allele frequency."""
     n_missing: int = 0
     spans: dict[str, tuple[int, int]] = field(default_factory=dict)
     best: Row | None = None
@@ -48,6 +52,7 @@ class Chapter:
 
     def brief(self) -> "Chapter":
         """Without the bulk that only the trait's own part of the page needs."""
-        tests = self.quantiles
-        tests = tests and replace(tests, expected=tests.expected[:0].copy(), observed=tests.observed[:0].copy())
-        return replace(self, figures={}, quantiles=tests, classes={}, regions=[], lasso=[], stable=[])
+        quantiles = self.quantiles
+        if quantiles:
+            quantiles = replace(quantiles, expected=np.empty(0), observed=np.empty(0))
+        return replace(self, figures={}, quantiles=quantiles, classes={}, regions=[], lasso=[], stable=[])

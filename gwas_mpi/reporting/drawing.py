@@ -7,6 +7,7 @@ import numpy as np
 
 INK, MUTED, AXIS, GRID = "#1c2433", "#5d6878", "#9aa3b0", "#e9ecf1"
 BLUE, PALE_BLUE, ORANGE, RED, GREY = "#34568b", "#9db4d6", "#e8710a", "#c5283d", "#c3c9d3"
+WHITE, PALE_ORANGE = "#ffffff", "#f4a259"
 SERIES = ("#0072b2", "#d55e00", "#009e73", "#b3529a", "#e69f00", "#56b4e9", "#7a5c2e", "#5b4bc4")
 """After Okabe and Ito, for readers who are colour-blind."""
 WIDTH = 1040
@@ -39,7 +40,7 @@ class Text:
     size: float = 12
     colour: str = MUTED
     bold: bool = False
-    upright: bool = False
+    rotated: bool = False
     """Whether it reads from bottom to top."""
 
 
@@ -60,7 +61,10 @@ class Drawing:
         """A dot of each colour, and its label."""
         for colour, label in entries:
             self.marks += [Strokes(np.full((1, 2, 2), (x + 4, y - 4)), colour, 8), Text(x + 13, y, label, size=11)]
-            x, y = (x, y + 17) if stacked else (x + 24 + 0.92 * text_width(label, 11), y)
+            if stacked:
+                y += 17
+            else:
+                x = x + 24 + 0.92 * text_width(label, 11)
 
 
 def short(text: str, most: int = 22) -> str:

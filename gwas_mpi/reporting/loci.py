@@ -10,6 +10,7 @@ from gwas_mpi.reporting.track import Track
 from gwas_mpi.structure.clumping import Correlations, clump
 
 _NOWHERE = -(2**50)
+"""The position given to an unplaced variant, which is in the window of no placed one."""
 
 
 class LdReference(Protocol):
@@ -50,46 +51,64 @@ def default_window(track: Track) -> int:
     return int(np.clip(round(50 * track.spacing, -6), 10**6, 10**7))
 
 
-def find_loci(track: Track, threshold: float, least_r2: float, window: int, linkage: LdReference | None) -> Loci:
+def find_loci(track: Track, threshold: float, least_r2: float, window: int, reference: LdReference | None) -> Loci:
     """Clumps the variants whose value reaches `threshold`. Those without genotypes go by distance alone."""
     hits = track.strongest(np.flatnonzero(track.value >= threshold))
-    chromosome, position, lead = track.chromosome(hits), track.position(hits), np.full(len(hits), -1)
-    at = np.where(position > 0, position, _NOWHERE)
-    if linkage and len(hits):
-        variants = linkage.find(track, hits)
-        known = np.flatnonzero(variants >= 0)[: linkage.budget]
-        reading = (linkage.backend, lambda places: linkage.read(variants[known[places]]), linkage.n_samples)
-        lead[known] = known[clump(*reading, chromosome[known], at[known], least_r2, window)]
-        _adopt_unplaced(lead, chromosome, position > 0, variants, least_r2, linkage)
+    chromosome, position = track.chromosome(hits), track.position(hits)
+    placed = position > 0
+    at = np.where(placed, position, _NOWHERE)
+    lead = np.full(len(hits), -1)
+    if reference and len(hits):
+        variants = reference.find(track, hits)
+        known = np.flatnonzero(variants >= 0)[: reference.budget]
+        lead_among_known = clump(
+            reference.backend,
+            read=lambda places: reference.read(variants[known[places]]),
+            n_samples=reference.n_samples,
+            chromosome=chromosome[known],
+            position=at[known],
+            least_r2=least_r2,
+            window=window,
+        )
+        lead[known] = known[lead_among_known]
+        _join_unplaced(lead, chromosome, placed, variants, least_r2, reference)
     by_ld = lead >= 0
     _join_by_distance(lead, chromosome, at, window)
     leads, locus = np.unique(lead, return_inverse=True)
-    start, end, placed = position[leads], position[leads], position > 0
+    start, end = position[leads], position[leads]
     np.minimum.at(start, locus[placed], position[placed])
     np.maximum.at(end, locus[placed], position[placed])
     return Loci(hits[leads], hits, locus, by_ld, start, end)
 
 
-def r2_with(linkage: LdReference, variant: int, others: np.ndarray) -> np.ndarray:
-    rows = linkage.read(np.append(others, variant))
-    return Correlations(linkage.backend, rows, linkage.n_samples).squared(len(others), np.arange(len(others)))
+def r2_with(reference: LdReference, variant: int, others: np.ndarray) -> np.ndarray:
+    rows = reference.read(np.append(others, variant))
+    return Correlations(reference.backend, rows, reference.n_samples).squared(len(others), np.arange(len(others)))
 
 
-def _adopt_unplaced(
-    lead: np.ndarray, chromosome: np.ndarray, placed: np.ndarray, variants: np.ndarray, r2: float, linkage: LdReference
+def _join_unplaced(
+    lead: np.ndarray,
+    chromosome: np.ndarray,
+    placed: np.ndarray,
+    variants: np.ndarray,
+    least_r2: float,
+    reference: LdReference,
 ) -> None:
     """A clump of unplaced variants joins the placed lead of its chromosome that it is most in LD with, if any."""
     leads = np.flatnonzero(lead == np.arange(len(lead)))
     for one in leads[~placed[leads]]:
-        if len(others := leads[placed[leads] & (chromosome[leads] == chromosome[one])]):
-            linked = r2_with(linkage, variants[one], variants[others])
-            if linked.max() > r2:
-                lead[lead == one] = others[linked.argmax()]
+        others = leads[placed[leads] & (chromosome[leads] == chromosome[one])]
+        if len(others):
+            r2 = r2_with(reference, variants[one], variants[others])
+            if r2.max() > least_r2:
+                lead[lead == one] = others[r2.argmax()]
 
 
 def _join_by_distance(lead: np.ndarray, chromosome: np.ndarray, position: np.ndarray, window: int) -> None:
     """In order of strength, each lead, or variant with none yet, takes the free variants within `window`."""
-    free, at = np.flatnonzero(lead < 0), (chromosome << 40) + np.maximum(position, -(2**38))
+    # One axis for the genome, on which chromosomes, and their unplaced variants, are more than any window apart.
+    at = (chromosome << 40) + np.maximum(position, -(2**38))
+    free = np.flatnonzero(lead < 0)
     free = free[np.argsort(at[free])]
     starts, stops = np.searchsorted(at[free], at - window), np.searchsorted(at[free], at + window, "right")
     for one in np.flatnonzero(stops > starts).tolist():

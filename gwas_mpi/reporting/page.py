@@ -26,8 +26,10 @@ from gwas_mpi.reporting.genome_plots import MAF_COLOURS, loci_of_traits
 from gwas_mpi.reporting.svg import to_svg
 
 ASSETS = Path(__file__).parent / "assets"
-_PLAIN_TRAITS, _OVERVIEW_TRAITS = 8, 30
+_UNCOMPRESSED_TRAITS = 8
+_OVERVIEW_TRAITS = 30
 _ROWS_IN_ALL = 50_000
+"""The traits share these among their tables, so that the page stays small. The files have every row."""
 
 
 @functools.cache
@@ -47,7 +49,9 @@ class Page:
         """`records` are those of run.json, the latest first. LD was measured in `n_ld` samples."""
         self._shared = {"hit_p": -math.log10(hit_p), "r2": r2, "n_ld": n_ld}
         self._shared["most_rows"] = max(20, min(1000, _ROWS_IN_ALL // max(n_traits, 1)))
-        self._title, self._records, self._packs = title, records, n_traits > _PLAIN_TRAITS
+        self._title = title
+        self._records = records
+        self._compresses = n_traits > _UNCOMPRESSED_TRAITS
         counts = next((counts_of(record) for record in records if record["command"] in ("run", "test")), [])
         self._dropped = attrition.by_trait(counts)
         of_samples = [count.n for count in counts if count.of is Counted.SAMPLES]
@@ -59,9 +63,12 @@ class Page:
         def figure(kind: str) -> Markup:
             return _figure(f"{stem}.{kind}", chapter.figures[kind], pictures[kind])
 
-        about = {"dropped": self._dropped.get(chapter.name, []), "n_samples": self._n_samples, "figure": figure}
-        body = _templates().get_template("trait.html").render(self._shared, c=chapter, id=f"t{index}", **about)
-        if not self._packs:
+        template = _templates().get_template("trait.html")
+        dropped = self._dropped.get(chapter.name, [])
+        body = template.render(
+            self._shared, c=chapter, id=f"t{index}", dropped=dropped, n_samples=self._n_samples, figure=figure
+        )
+        if not self._compresses:
             return f'<article id="t{index}">{body}</article>\n'
         packed = base64.b64encode(deflate.gzip_compress(body.encode(), 6)).decode()
         return f'<article id="t{index}"><script type="application/gzip">{packed}</script></article>\n'
@@ -71,33 +78,33 @@ class Page:
         placed = [c for c in chapters if c.loci and c.spans]
         most = set(sorted(range(len(placed)), key=lambda t: -len(placed[t].loci))[:_OVERVIEW_TRAITS])
         shown = [chapter for t, chapter in enumerate(placed) if t in most]
-        return loci_of_traits([(c.name, c.loci) for c in shown], [c.spans for c in shown]) if shown[1:] else None
+        if len(shown) < 2:
+            return None
+        return loci_of_traits([(c.name, c.loci) for c in shown], [c.spans for c in shown])
 
     def whole(
         self, chapters: Sequence[Chapter], parts: Iterable[str], overview: Drawing | None, notes: Sequence[Note]
     ) -> Iterator[str]:
         """The page in pieces. `parts` are the results of `chapter`."""
-        commands = [
-            {**record, "line": _command_line(record), "lines": list(attrition.lines_of(counts_of(record)))}
-            | {"elapsed": (seconds := record.get("seconds", {})).get("Total", sum(seconds.values()))}
-            for record in reversed(self._records)
-        ]
-        return (
-            _templates()
-            .get_template("page.html")
-            .generate(
-                self._shared,
-                title=self._title,
-                version=__version__,
-                chapters=chapters,
-                parts=map(Markup, parts),
-                overview=overview and _figure("loci", overview, to_svg(overview)),
-                n_in_overview=_OVERVIEW_TRAITS,
-                sizes=[chapter.summary["n"] for chapter in chapters if "n" in chapter.summary],
-                notes=notes,
-                commands=commands,
-                asset=lambda name: Markup((ASSETS / name).read_text(encoding="utf-8")),
-            )
+        commands = []
+        for record in reversed(self._records):
+            seconds = record.get("seconds", {})
+            elapsed = seconds.get("Total", sum(seconds.values()))
+            lines = list(attrition.lines_of(counts_of(record)))
+            commands.append({**record, "line": _command_line(record), "lines": lines, "elapsed": elapsed})
+        template = _templates().get_template("page.html")
+        return template.generate(
+            self._shared,
+            title=self._title,
+            version=__version__,
+            chapters=chapters,
+            parts=map(Markup, parts),
+            overview=overview and _figure("loci", overview, to_svg(overview)),
+            n_in_overview=_OVERVIEW_TRAITS,
+            sizes=[chapter.summary["n"] for chapter in chapters if "n" in chapter.summary],
+            notes=notes,
+            commands=commands,
+            asset=lambda name: Markup((ASSETS / name).read_text(encoding="utf-8")),
         )
 
 
@@ -124,7 +131,8 @@ def _command_line(record: Mapping[str, Any]) -> str:
     for name, value in record["options"].items():
         value = tuple(value) if isinstance(value, list) else value
         if name in declared and name != "quiet" and value not in (declared[name].default, None):
-            repeats = isinstance(value, tuple) and declared[name].type == Files
-            values = value if repeats else [",".join(map(str, value))] if isinstance(value, tuple) else [value]
+            values = value if isinstance(value, tuple) else (value,)
+            if isinstance(value, tuple) and declared[name].type != Files:  # each file repeats the flag
+                values = (",".join(map(str, value)),)
             parts += [flag(name) if one is True else f"{flag(name)} {shlex.quote(str(one))}" for one in values]
     return " ".join(parts)

@@ -17,7 +17,7 @@ from gwas_mpi.reporting.drawing import Drawing, Shapes, Strokes
 _PIXELS_AN_INCH = 144
 """The widest drawing is then 183 mm, two columns of a journal."""
 _POINTS = 72 / _PIXELS_AN_INCH
-_DPI = 2 * _PIXELS_AN_INCH + 12
+_DPI = 300
 _ALIGNMENT = {"start": "left", "middle": "center", "end": "right"}
 
 
@@ -32,7 +32,7 @@ def render(drawing: Drawing, kind: str) -> bytes:
     settings = {"pdf.fonttype": 42, "path.simplify": False, "path.snap": False, "text.usetex": False}
     with matplotlib.rc_context(settings | {"savefig.bbox": "standard"}), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure, file = Figure((drawing.width / _PIXELS_AN_INCH, drawing.height / _PIXELS_AN_INCH)), io.BytesIO()
+        figure = Figure((drawing.width / _PIXELS_AN_INCH, drawing.height / _PIXELS_AN_INCH))
         pixels = Affine2D().scale(1 / drawing.width, -1 / drawing.height).translate(0, 1) + figure.transFigure
         for order, mark in enumerate(drawing.marks):
             common = {"transform": pixels, "zorder": order, "color": mark.colour}
@@ -44,15 +44,17 @@ def render(drawing: Drawing, kind: str) -> bytes:
                 figure.add_artist(PathPatch(_path(mark.outlines), linewidth=0, **common))
             else:
                 font = {"size": mark.size * _POINTS, "weight": "bold" if mark.bold else "normal", "family": _fonts()}
-                font |= {"ha": _ALIGNMENT[mark.anchor], "rotation": 90 * mark.upright, "rotation_mode": "anchor"}
-                figure.text(mark.x, mark.y, mark.text, font, parse_math=False, **common)
+                font |= {"ha": _ALIGNMENT[mark.anchor], "rotation": 90 if mark.rotated else 0}
+                figure.text(mark.x, mark.y, mark.text, font, rotation_mode="anchor", parse_math=False, **common)
         metadata = {"CreationDate": None} if kind == "pdf" else {}
+        file = io.BytesIO()
         figure.savefig(file, format=kind, dpi=_DPI, facecolor="white", metadata=metadata)
     return file.getvalue()
 
 
 def _path(lines: np.ndarray) -> Path:
-    codes, points = np.full(lines.shape[:2], Path.LINETO), lines.astype(float)
+    codes = np.full(lines.shape[:2], Path.LINETO)
     codes[:, 0] = Path.MOVETO
+    points = lines.astype(float)
     points[:, -1, 0] += 0.01  # a line of no length is not drawn
     return Path(points.reshape(-1, 2), codes.ravel())

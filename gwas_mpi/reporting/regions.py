@@ -42,11 +42,11 @@ def credible_sets(pips: Track, summaries: list[Row]) -> list[CredibleSet]:
     rows = pips.strongest(pips.described)
     for row, variant in zip(rows.tolist(), pips.describe(rows), strict=True):
         inside.setdefault((variant["region"], variant["credible_set"]), []).append((row, variant))
-    return [
-        CredibleSet(summary, pips.key[[row for row, _ in own]], [variant for _, variant in own])
-        for summary in sorted(summaries, key=lambda summary: -summary["log_10_bayes_factor"])
-        if (own := inside.get((summary["region"], summary["credible_set"])))
-    ]
+    sets = []
+    for summary in sorted(summaries, key=lambda summary: -summary["log_10_bayes_factor"]):
+        if own := inside.get((summary["region"], summary["credible_set"])):
+            sets.append(CredibleSet(summary, pips.key[[row for row, _ in own]], [variant for _, variant in own]))
+    return sets
 
 
 def choose_regions(track: Track, loci: Loci | None, sets: list[CredibleSet], window: int, most: int) -> list[Region]:
@@ -54,52 +54,62 @@ def choose_regions(track: Track, loci: Loci | None, sets: list[CredibleSet], win
     regions: list[Region] = []
 
     def around(centre: int, first: int, last: int, variant: Row | None = None) -> Region | None:
+        """The region that shows the row `centre`. A new one, if there is room for it, spans `first` to `last`."""
         c, at = int(track.chromosome(centre)), int(track.position(centre))
         shown = next((r for r in regions if r.chromosome == c and r.start <= at <= r.end), None)
         if shown or at <= 0 or len(regions) >= most:
             return shown
-        start, end = min(first - window // 8, at - window // 3), max(last + window // 8, at + window // 3)
+        start = min(first - window // 8, at - window // 3)
+        end = max(last + window // 8, at + window // 3)
         regions.append(Region(c, max(start, 1), end, centre, variant or track.describe(np.array([centre]))[0]))
         return regions[-1]
 
-    for lead, first, last in zip(loci.leads.tolist(), loci.start, loci.end, strict=True) if loci else ():
-        if region := around(lead, int(first), int(last)):
-            region.leads.append(lead)
-    known, beside = list(map(chromosomes.plain, track.names)), dict[str, Region]()
+    if loci:
+        for lead, first, last in zip(loci.leads.tolist(), loci.start, loci.end, strict=True):
+            if region := around(lead, int(first), int(last)):
+                region.leads.append(lead)
+    known = list(map(chromosomes.plain, track.names))
+    region_of_fit: dict[str, Region] = {}
     for one in sets:
         placed = [i for i, member in enumerate(one.members) if member["base_pair_location"] > 0]
-        if placed and (name := chromosomes.find(one.members[0]["chromosome"], known)):
-            at = [one.members[i]["base_pair_location"] for i in placed]
-            here = track.between(known.index(name), at[0], at[0])
-            same = here.start + np.flatnonzero(track.key[here] == one.keys[placed[0]])
-            if len(same) and (region := around(int(same[0]), min(at), max(at), one.members[placed[0]])):
-                beside.setdefault(one.summary["region"], region)
-                region.sets.append(one)
+        name = chromosomes.find(one.members[0]["chromosome"], known)
+        if not placed or not name:
+            continue
+        at = [one.members[i]["base_pair_location"] for i in placed]
+        here = track.between(known.index(name), at[0], at[0])
+        same = here.start + np.flatnonzero(track.key[here] == one.keys[placed[0]])
+        region = around(int(same[0]), min(at), max(at), one.members[placed[0]]) if len(same) else None
+        if region:
+            region_of_fit.setdefault(one.summary["region"], region)
+            region.sets.append(one)
     for one in sets:  # a set with no place goes beside the strongest other of its fit
-        if one.keys.max() >> HASH_BITS <= 0 and (region := beside.get(one.summary["region"])):
+        region = region_of_fit.get(one.summary["region"])
+        if region and one.keys.max() >> HASH_BITS <= 0:
             region.sets = sorted([*region.sets, one], key=lambda one: -one.summary["log_10_bayes_factor"])
     return regions
 
 
-def region_r2(track: Track, region: Region, linkage: LdReference | None, most: int) -> np.ndarray:
+def region_r2(track: Track, region: Region, reference: LdReference | None, most: int) -> np.ndarray:
     """Of each variant in the region with its centre, or NaN. Only the `most` strongest are read."""
     rows = track.between(region.chromosome, region.start, region.end)
     r2 = np.full(rows.stop - rows.start, np.nan)
-    if linkage:
+    if reference:
         chosen = np.sort(track.strongest(np.arange(rows.start, rows.stop))[:most])
-        centre, *_ = variants = linkage.find(track, np.append(region.centre, chosen))
-        if centre >= 0 and (known := variants[1:] >= 0).any():
-            r2[chosen[known] - rows.start] = r2_with(linkage, centre, variants[1:][known])
+        variants = reference.find(track, np.append(region.centre, chosen))
+        centre, others = variants[0], variants[1:]
+        known = others >= 0
+        if centre >= 0 and known.any():
+            r2[chosen[known] - rows.start] = r2_with(reference, centre, others[known])
     return r2
 
 
 def genotype_means(packed: np.ndarray, values: np.ndarray) -> np.ndarray:
     """[3, 3]: the count, mean and standard error of `values`, at 0, 1 and 2 effect alleles of one packed row."""
     calls = unpack(packed[None], len(values))[0]
-    groups = (values[(calls == count) & ~np.isnan(values)] for count in range(3))
-    return np.array(
-        [
-            (len(g), g.mean(), g.std(ddof=1) / np.sqrt(len(g))) if len(g) >= LEAST_GROUP else (len(g), np.nan, np.nan)
-            for g in groups
-        ]
-    ).T
+    table = np.full((3, 3), np.nan)
+    for dosage in range(3):
+        group = values[(calls == dosage) & ~np.isnan(values)]
+        table[0, dosage] = len(group)
+        if len(group) >= LEAST_GROUP:
+            table[1:, dosage] = group.mean(), group.std(ddof=1) / np.sqrt(len(group))
+    return table

@@ -41,13 +41,15 @@ def noting(problems: list[str]) -> Iterator[None]:
 
 
 class GenotypeLdReference:
-    """A `reporting.loci.Linkage`. The variants are listed when the first is looked for, at 26 bytes each."""
+    """A `reporting.loci.LdReference`. The variants are listed when the first is looked for, at 26 bytes each."""
 
     def __init__(self, backend: Backend, files: GenotypeFiles, candidates: np.ndarray, most: int) -> None:
         """LD is measured in at most `most` of the `candidates`, evenly spaced."""
         keep = np.zeros(len(files.samples), bool)
         keep[candidates[np.linspace(0, len(candidates) - 1, min(most, len(candidates))).round().astype(int)]] = True
-        self.backend, self.files, self._subset = backend, files, SampleSubset(keep)
+        self.backend = backend
+        self.files = files
+        self._subset = SampleSubset(keep)
         self.n_samples = self._subset.n_samples
         self.budget = int(np.clip((_DOSAGES if files.has_dosages else _CALLS) // len(keep), 2000, 200_000))
 
@@ -56,31 +58,39 @@ class GenotypeLdReference:
         """Each chromosome's run of the entries, the entries in order of key, and those keys."""
         parts: dict[str, list[np.ndarray]] = {}
         for run in (run for number in range(len(self.files.files)) for run in self.files.listing(number)):
-            entries, (names, chromosome) = np.empty(len(run), _ENTRY), run.spellings
+            names, chromosome = run.spellings
+            entries = np.empty(len(run), _ENTRY)
             entries["key"] = variant_keys(run.position.to_numpy(), run.alt, run.ref, run.rsid)
             for name in ("record", "size", "file", "allele"):
                 entries[name] = getattr(run, name).to_numpy()
             for c, name in enumerate(names):
                 own = entries if len(names) == 1 else entries[chromosome == c]
                 parts.setdefault(chromosomes.plain(name), []).append(own)
-        whole, runs, start = np.empty(sum(len(p) for own in parts.values() for p in own), _ENTRY), {}, 0
+        whole = np.empty(sum(len(part) for own in parts.values() for part in own), _ENTRY)
+        runs = {}
+        start = 0
         for name in list(parts):
             joined = np.concatenate(parts.pop(name))
-            runs[name] = slice(start, start := start + len(joined))
+            runs[name] = slice(start, start + len(joined))
+            start += len(joined)
             joined.take(np.argsort(joined["key"], kind="stable"), out=whole[runs[name]], mode="clip")
         return runs, whole, whole["key"].copy()
 
     def find(self, track: Track, rows: np.ndarray) -> np.ndarray:
-        (runs, _, keys), chromosome, found = self._index, track.chromosome(rows), np.full(len(rows), -1)
+        runs, _, keys = self._index
+        chromosome = track.chromosome(rows)
+        found = np.full(len(rows), -1)
         for c in np.unique(chromosome).tolist():
             if name := chromosomes.find(track.names[c], runs):
-                wanted, run = track.key[rows[chromosome == c]], runs[name]
+                wanted = track.key[rows[chromosome == c]]
+                run = runs[name]
                 at = np.minimum(run.start + np.searchsorted(keys[run], wanted), run.stop - 1)
                 found[chromosome == c] = np.where(keys[at] == wanted, at, -1)
         return found
 
     def read(self, variants: np.ndarray, subset: SampleSubset | None = None) -> np.ndarray:
-        entries, places = self._index[1][variants], np.empty(len(variants), PLACE)
+        entries = self._index[1][variants]
+        places = np.empty(len(variants), PLACE)
         for name in PLACE.names or ():
             places[name] = entries["key"] >> HASH_BITS if name == "position" else entries[name]
         return self.files.read(places, subset or self._subset)
@@ -99,9 +109,11 @@ def recorded_genotypes(findings: Findings) -> GenotypeFiles:
                 tests.setdefault(record["folder"], record)
     if not tests:
         raise GwasError("no run.json names them")
-    names, sizes = [], set()
+    names = []
+    sizes = set()
     for record in tests.values():
-        options, base = record["options"], working_folder(record) or Path()
+        options = record["options"]
+        base = working_folder(record) or Path()
         names += [str((base / name).resolve()) for name in options.get("test_geno") or options["geno"]]
         sizes |= {*record["input_bytes"].values()}
     sample = base / options["sample"] if options.get("sample") else None
@@ -112,7 +124,7 @@ def recorded_genotypes(findings: Findings) -> GenotypeFiles:
 
 
 @dataclass(frozen=True)
-class Measured:
+class Phenotype:
     """What a trait's own values say."""
 
     n: int
@@ -128,13 +140,18 @@ class Phenotypes:
 
     def __init__(self, findings: Findings, folders: list[Path], samples: Samples | None) -> None:
         record = findings.latest("run", "test") or findings.latest("fit", "finemap")
-        self._model, self._study, self._groups = None, None, dict[str, TraitGroup]()
-        self._n_samples, self.analysed = len(samples or ()), np.arange(len(samples or ()))
+        self._model = None
+        self._study = None
+        self._groups: dict[str, TraitGroup] = {}
+        self._n_samples = len(samples or ())
+        self.analysed = np.arange(self._n_samples)
         self._last: tuple[int, model_file.StoredGroup] | None = None
         options = record["options"] if record else {}
         self._weighted = bool(options.get("weights"))
-        folders = [*filter(None, [model_folder(record) if record else None]), *folders]
-        paths = [path for folder in folders if (path := folder / model_file.NAME).is_file()]
+        recorded = model_folder(record) if record else None
+        if recorded:
+            folders = [recorded, *folders]
+        paths = [folder / model_file.NAME for folder in folders if (folder / model_file.NAME).is_file()]
         if paths and not options.get("no_model"):
             self._model = model_file.ModelReader(paths[0])
             groups = align_model(self._model, samples)
@@ -142,7 +159,8 @@ class Phenotypes:
             if samples:
                 self.analysed = np.flatnonzero(np.any([group.has_sample for group in groups], axis=0))
         elif record and samples and options.get("pheno"):
-            base, given = working_folder(record) or Path(), {f.name: options[f.name] for f in fields(Tables)}
+            base = working_folder(record) or Path()
+            given = {item.name: options[item.name] for item in fields(Tables)}
             given |= {name: base / given[name] for name in ("pheno", "covar") if given[name]}
             self._study = read_study(samples, Tables(**given))
 
@@ -152,20 +170,25 @@ class Phenotypes:
             self._last = index, self._model.group(index)
         return self._last[1]
 
-    def measure(self, name: str) -> Measured | None:
-        gain, values = None, np.full(self._n_samples, np.nan)
+    def measure(self, name: str) -> Phenotype | None:
+        gain = None
+        analysed = self._study.traits if self._study else []
+        trait = next((trait for trait in analysed if trait.name == name and trait.observed.any()), None)
         if self._model and name in self._groups:
             group = self._groups[name]
             stored = self._group(group.number)
             [trait] = self._model.traits([name])
-            covariates, rows = stored.covariates, group.rows
+            covariates = stored.covariates
+            rows = group.rows
             if not self._weighted:
                 segments = range(len(stored.loco_components) - 1)
                 gain = effective_gain(trait, covariates, [self._model.offsets([name], s)[0] for s in segments])
-        elif self._study and (traits := [t for t in self._study.traits if t.name == name and t.observed.any()]):
-            trait, covariates, rows = traits[0], self._study.covariates, np.arange(self._n_samples)
+        elif self._study and trait:
+            covariates = self._study.covariates
+            rows = np.arange(self._n_samples)
         else:
             return None
         own = adjusted(trait, covariates)
+        values = np.full(self._n_samples, np.nan)
         values[rows >= 0] = own[rows[rows >= 0]]
-        return Measured(int(trait.observed.sum()), trait.n_cases, values, excess_kurtosis(own), gain)
+        return Phenotype(int(trait.observed.sum()), trait.n_cases, values, excess_kurtosis(own), gain)

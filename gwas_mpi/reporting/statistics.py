@@ -14,6 +14,7 @@ from gwas_mpi.reporting.track import MAF_LABELS, Track
 TAIL = 4
 """The -log10 p at which a tail is counted."""
 _BINARY_SEGMENTS = 4
+"""A binary trait's gain is taken at only this many LOCO segments, since each needs a logistic fit."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,11 @@ class Quantiles:
 
     @classmethod
     def of(cls, label: str, values: np.ndarray) -> "Quantiles":
-        ordered, n = np.sort(values)[::-1], len(values)
+        n = len(values)
+        ordered = np.sort(values)[::-1]
         ranks = np.unique(np.concatenate([np.arange(min(n, 500)), np.geomspace(1, n, 1000).astype(int) - 1]))
-        median = max(10 ** -float(ordered[(n - 1) // 2] / 2 + ordered[n // 2] / 2), 1e-300)
-        lambda_gc = (NormalDist().inv_cdf(median / 2) / NormalDist().inv_cdf(0.25)) ** 2
+        median_p = max(10 ** -float(ordered[(n - 1) // 2] / 2 + ordered[n // 2] / 2), 1e-300)
+        lambda_gc = (NormalDist().inv_cdf(median_p / 2) / NormalDist().inv_cdf(0.25)) ** 2
         return cls(label, n, lambda_gc, int((values >= TAIL).sum()), -np.log10((ranks + 0.5) / n), ordered[ranks])
 
 
@@ -65,12 +67,10 @@ def effective_gain(trait: Trait, covariates: np.ndarray, offsets: Sequence[LocoO
         offsets = [offsets[i] for i in np.unique(np.linspace(0, len(offsets) - 1, _BINARY_SEGMENTS).astype(int))]
     basis = orthonormal_basis(with_intercept(covariates), trait.observed)
     plain = trait.family.fit_one(trait, basis).expected_squares
-    gains = [
-        plain
-        * offset.attenuation**2
-        / (trait.family.fit_one(trait, basis, offset).expected_squares * offset.variance_ratio)
-        for offset in offsets
-    ]
+    gains = []
+    for offset in offsets:
+        mixed = trait.family.fit_one(trait, basis, offset).expected_squares
+        gains.append(plain * offset.attenuation**2 / (mixed * offset.variance_ratio))
     return float(np.mean(gains) - 1)
 
 

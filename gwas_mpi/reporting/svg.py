@@ -19,12 +19,14 @@ def to_svg(drawing: Drawing) -> str:
 
 def _element(mark: Strokes | Shapes | Text) -> str:
     if isinstance(mark, Strokes):
-        dash = ' stroke-dasharray="5 4"' * mark.dashed
+        dash = ' stroke-dasharray="5 4"' if mark.dashed else ""
         return f'<path d="{_path(mark.lines)}" fill="none" stroke="{mark.colour}" stroke-width="{mark.width}"{dash}/>'
     if isinstance(mark, Shapes):
         return f'<path d="{_path(mark.outlines)}" fill="{mark.colour}"/>'
     x, y = f"{mark.x:.1f}", f"{mark.y:.1f}"
-    style = ' font-weight="bold"' * mark.bold + f' transform="rotate(-90 {x} {y})"' * mark.upright
+    style = ' font-weight="bold"' if mark.bold else ""
+    if mark.rotated:
+        style += f' transform="rotate(-90 {x} {y})"'
     return (
         f'<text x="{x}" y="{y}" font-size="{mark.size}" fill="{mark.colour}" text-anchor="{mark.anchor}"{style}>'
         f"{escape(mark.text)}</text>"

@@ -17,13 +17,15 @@ from gwas_mpi.reporting.diagnosis import HowTested
 from gwas_mpi.reporting.loci import Loci, default_window, find_loci
 from gwas_mpi.reporting.locus_plots import locus_plot
 from gwas_mpi.reporting.regions import CredibleSet, choose_regions, credible_sets, genotype_means, region_r2
-from gwas_mpi.reporting.sources import GenotypeLdReference, Measured, Phenotypes, noting
+from gwas_mpi.reporting.sources import GenotypeLdReference, Phenotype, Phenotypes, noting
 from gwas_mpi.reporting.statistics import TAIL, Quantiles, by_frequency
 from gwas_mpi.reporting.track import Track
 from gwas_mpi.reporting.track_files import FREQUENCY, VARIANT, read_track, table_keys
 
 _P = "neg_log_10_p_value"
 _NUMBER = pa.float32()
+_LEAST_PLOT_WINDOW = 30_000
+"""In base pairs, so that a locus plot shows some neighbours even with a --clump-kb of 0."""
 
 
 def _numbers(*names: str) -> dict[str, pa.DataType]:
@@ -35,8 +37,8 @@ class Context:
     """What all traits share."""
 
     options: Reporting
-    setting: HowTested
-    linkage: GenotypeLdReference | None
+    how_tested: HowTested
+    reference: GenotypeLdReference | None
     phenotypes: Phenotypes | None
     n_plots: int
 
@@ -45,30 +47,34 @@ class TraitReporter:
     """A table that cannot be read costs its own section alone, and is named in `chapter.problems`."""
 
     def __init__(self, found: TraitFindings, context: Context) -> None:
-        self._found, self._context, self._name = found, context, found.name
+        self._found = found
+        self._context = context
+        self._name = found.name
         self._threshold = float(np.float32(-np.log10(context.options.hit_p)))
         self.chapter = chapter = Chapter(found.name, dict(found.summary))
-        self._measured: Measured | None = None
+        self._phenotype: Phenotype | None = None
         self._track: Track | None = None
         self._loci: Loci | None = None
         self._pips: Track | None = None
         self._sets: list[CredibleSet] = []
-        self._window, self._linkage = 0, context.linkage
+        self._window = 0
+        self._reference = context.reference
         steps = (self._measure, self._associations, self._finemapping, self._regions)
         for step in (*steps, self._lasso, self._stability, self._permutations, self._bootstrap):
             with noting(chapter.problems):
                 step()
         notes = [
             *diagnosis.of_failures(found.failed, chapter.problems),
-            *diagnosis.of_chapter(chapter, context.setting),
+            *diagnosis.of_chapter(chapter, context.how_tested),
         ]
         chapter.notes = sorted([*notes, *chapter.notes], key=lambda note: not note.warns)
 
     def _measure(self) -> None:
-        self._measured = self._context.phenotypes.measure(self._name) if self._context.phenotypes else None
-        if found := self._measured:
+        self._phenotype = self._context.phenotypes.measure(self._name) if self._context.phenotypes else None
+        if found := self._phenotype:
             self.chapter.summary = {"n": found.n, "n_cases": found.n_cases} | self.chapter.summary
-            self.chapter.gain, self.chapter.kurtosis = found.gain, found.kurtosis if found.n_cases is None else None
+            self.chapter.gain = found.gain
+            self.chapter.kurtosis = found.kurtosis if found.n_cases is None else None
 
     def _read_p_values(self, paths: list[Path], others: dict[str, pa.DataType]) -> Track | None:
         least = min(TAIL, self._threshold)
@@ -83,30 +89,41 @@ class TraitReporter:
     def _associations(self) -> None:
         if "assoc" not in self._found.tables:
             return
-        chapter, r2 = self.chapter, self._context.options.clump_r2
+        chapter = self.chapter
+        r2 = self._context.options.clump_r2
         track = self._read_p_values(self._found.tables["assoc"], _numbers("beta", "standard_error", FREQUENCY))
         if track is None:
-            chapter.notes.append(Note("No variant has a result.", "Each is constant, or left out by a filter.", True))
+            chapter.notes.append(
+                Note("No variant has a result.", "Each is constant, or left out by a filter.", warns=True)
+            )
             return
-        chapter.quantiles, chapter.classes = Quantiles.of("All", track.value), by_frequency(track)
-        chapter.n_missing, chapter.spans, chapter.window = track.n_missing, genome_plots.spans_of(track), self._window
+        chapter.quantiles = Quantiles.of("All", track.value)
+        chapter.classes = by_frequency(track)
+        chapter.n_missing = track.n_missing
+        chapter.spans = genome_plots.spans_of(track)
+        chapter.window = self._window
         chapter.best = track.describe(track.strongest(track.described)[:1])[0]
         chapter.figures["qq"] = genome_plots.qq(self._name, chapter.quantiles, chapter.classes)
         problems: list[str] = []
         with noting(problems):
-            loci = find_loci(track, self._threshold, r2, self._window, self._linkage)
+            loci = find_loci(track, self._threshold, r2, self._window, self._reference)
         if problems:
-            self._linkage, loci = None, find_loci(track, self._threshold, r2, self._window, None)
-        if self._context.linkage and not loci.by_ld.all():
+            self._reference = None
+            loci = find_loci(track, self._threshold, r2, self._window, reference=None)
+        if self._context.reference and not loci.by_ld.all():
             chapter.notes.append(diagnosis.of_clumping(int((~loci.by_ld).sum()), len(loci.members), problems))
-        self._track, self._loci, chapter.loci = track, loci, track.describe(loci.leads)
-        sizes, by_distance = (np.bincount(loci.locus, own, len(loci)) for own in (None, ~loci.by_ld))
+        self._track = track
+        self._loci = loci
+        chapter.loci = track.describe(loci.leads)
+        sizes = np.bincount(loci.locus, minlength=len(loci))
+        by_distance = np.bincount(loci.locus[~loci.by_ld], minlength=len(loci))
         for k, row in enumerate(chapter.loci):
             row.update(locus=k + 1, start=int(loci.start[k]), end=int(loci.end[k]), n_variants=int(sizes[k]))
             row.update(clumped_by="distance" if by_distance[k] else "ld")
 
     def _finemapping(self) -> None:
-        if not ((table := self._found.table("finemap")) and (sets := self._found.table("credible_sets"))):
+        table, sets = self._found.table("finemap"), self._found.table("credible_sets")
+        if not (table and sets):
             return
         self.chapter.sets = read_rows(sets, ("region", "lead", "variants"))
         others = _numbers("heterozygote_effect", "homozygote_effect", _P) | {"region": pa.string()}
@@ -118,18 +135,23 @@ class TraitReporter:
             self._track = self._read_p_values([table], {})
 
     def _regions(self) -> None:
-        if (track := self._track) is None:
+        track, reference, loci = self._track, self._reference, self._loci
+        if track is None:
             return
-        chapter, linkage, loci, plot_of = self.chapter, self._linkage, self._loci, dict[int, int]()
+        chapter = self.chapter
         binary = chapter.summary.get("n_cases") is not None
-        window = max(self._window, 30_000)
+        window = max(self._window, _LEAST_PLOT_WINDOW)
         regions = choose_regions(track, loci, self._sets, window, self._context.n_plots)
+        plot_of: dict[int, int] = {}
         for number, region in enumerate(regions, 1):
-            r2, means = region_r2(track, region, linkage, linkage.budget // len(regions) if linkage else 0), None
-            if linkage and self._measured and (centre := linkage.find(track, np.array([region.centre])))[0] >= 0:
-                means = genotype_means(linkage.read(centre, linkage.everyone)[0], self._measured.values)
-            about = (self._threshold, self._pips, means, binary)
-            chapter.figures[f"locus-{number}"] = locus_plot(self._name, track, region, r2, *about)
+            r2 = region_r2(track, region, reference, most=reference.budget // len(regions) if reference else 0)
+            means = None
+            if reference and self._phenotype:
+                centre = reference.find(track, np.array([region.centre]))
+                if centre[0] >= 0:
+                    means = genotype_means(reference.read(centre, reference.everyone)[0], self._phenotype.values)
+            figure = locus_plot(self._name, track, region, r2, self._threshold, self._pips, means, binary)
+            chapter.figures[f"locus-{number}"] = figure
             chapter.regions.append(region.variant)
             plot_of |= dict.fromkeys(region.leads, number)
             for one in region.sets:
@@ -140,31 +162,38 @@ class TraitReporter:
             chapter.figures["manhattan"] = genome_plots.manhattan(self._name, track, loci, self._threshold, plot_of)
 
     def _lasso(self) -> None:
-        if (table := self._found.table("lasso")) and (path := self._found.table("lasso.path")):
-            steps, effects = read_rows(path), read_columns(table, VARIANT | {"beta": _NUMBER, "step": pa.int32()})
+        table, path = self._found.table("lasso"), self._found.table("lasso.path")
+        if table and path:
+            steps = read_rows(path)
+            effects = read_columns(table, VARIANT | {"beta": _NUMBER, "step": pa.int32()})
             chromosome = effects["chromosome"].combine_chunks().indices.to_numpy().astype(np.int64)
-            key = table_keys(effects) ^ chromosome << 54
+            key = table_keys(effects) ^ (chromosome << 54)  # above the position's bits
             self.chapter.lasso = steps
             self.chapter.figures["lasso"] = selection_plots.lasso_path(self._name, steps, effects, key)
 
     def _stability(self) -> None:
-        if (table := self._found.table("stability")) and (summary := self._found.table("stability.summary")):
-            value, others = "selection_probability", _numbers("clump_probability", "stable") | {"clump": pa.string()}
+        table, summary = self._found.table("stability"), self._found.table("stability.summary")
+        if table and summary:
+            value = "selection_probability"
+            others = _numbers("clump_probability", "stable") | {"clump": pa.string()}
             track, _ = read_track([table], value, others, lambda run: run[value].to_numpy() >= 0.1)
             self.chapter.stability = read_rows(summary)[0]
             self.chapter.stable = [row for row in track.describe(track.strongest(track.described)) if row["stable"]]
             self.chapter.figures["stability"] = selection_plots.selection(self._name, track, self.chapter.stability)
 
     def _permutations(self) -> None:
-        if (null := self._found.table("permute.null")) and (table := self._found.table("permute.thresholds")):
-            maxima, levels = read_columns(null, _numbers("maximum"))["maximum"].to_numpy(), read_rows(table)
+        null, table = self._found.table("permute.null"), self._found.table("permute.thresholds")
+        if null and table:
+            maxima = read_columns(null, _numbers("maximum"))["maximum"].to_numpy()
+            levels = read_rows(table)
             self.chapter.thresholds = levels
             self.chapter.figures["permute"] = selection_plots.permutation_null(self._name, maxima, levels)
 
     def _bootstrap(self) -> None:
-        if (table := self._found.table("bootstrap")) and (summary := self._found.table("bootstrap.summary")):
+        table, summary = self._found.table("bootstrap"), self._found.table("bootstrap.summary")
+        if table and summary:
             rows = read_columns(table, VARIANT | _numbers("beta", "selection_frequency", "ci_lower", "ci_upper"))
-            self.chapter.bootstrap = about = read_rows(summary)[0]
+            self.chapter.bootstrap = read_rows(summary)[0]
             if len(rows):
-                figure = selection_plots.bootstrap_intervals(self._name, rows.to_pylist(), about)
+                figure = selection_plots.bootstrap_intervals(self._name, rows.to_pylist(), self.chapter.bootstrap)
                 self.chapter.figures["bootstrap"] = figure

@@ -29,7 +29,8 @@ NAMES = PAGE, LOCI, SUMMARY = ("report.html", "loci.tsv", "report.tsv")
 FIGURES = "figures"
 STEP = "report"
 """Every report has this one fingerprint, so that a new one replaces the last."""
-_PLOTS_IN_ALL = 2000
+_PLOTS_A_TRAIT, _PLOTS_IN_ALL = 20, 2000
+"""The most locus plots, unless --locus-plots says. Each trait gets at least one."""
 _LOCI_COLUMNS = ("locus", *writing.VARIANT_COLUMNS, *LEADING, "rsid", "start", "end", "n_variants", "clumped_by")
 
 
@@ -51,37 +52,48 @@ def reason_for(error: Exception) -> str:
 
 def summarise(chapter: Chapter) -> TraitReport:
     tests = chapter.quantiles
-    n, lambda_gc, n_loci = (tests.n, tests.lambda_gc, len(chapter.loci)) if tests else (None, None, None)
-    return TraitReport(chapter.name, n, lambda_gc, chapter.gain, n_loci, chapter.n_warnings)
+    return TraitReport(
+        trait=chapter.name,
+        n_variants=tests.n if tests else None,
+        lambda_gc=tests.lambda_gc if tests else None,
+        effective_n_gain=chapter.gain,
+        n_loci=len(chapter.loci) if tests else None,
+        n_warnings=chapter.n_warnings,
+    )
 
 
 class ReportWriter:
     """Writes in the staging `folder`. No method is collective."""
 
     def __init__(self, session: Session, options: Reporting, files: GenotypeFiles | None, folder: Path) -> None:
-        self._session, self._options, self._folder = session, options, folder
+        self._session = session
+        self._options = options
+        self._folder = folder
         folders = list(dict.fromkeys(map(Path, options.results))) or [session.output.path]
         findings = read_findings(folders, session.record)
         by_name = {trait.name: trait for trait in findings.traits}
         if absent := [name for name in options.traits if name not in by_name]:
             raise GwasError(f"--traits: there are no results for {few(absent)}; there are for {few([*by_name], 20)}")
         self._traits = [by_name[name] for name in dict.fromkeys(options.traits or by_name)]
-        self._stems, self._notes = writing.file_names(list(by_name), ""), list(of_records(findings.records))
+        self._stems = writing.file_names(list(by_name), "")
+        self._notes = list(of_records(findings.records))
         self._context = context = self._find_context(findings, folders, files)
         title = ", ".join(dict.fromkeys(folder.resolve().name for folder in folders[:3]))
-        n_ld = context.linkage.n_samples if context.linkage else 0
+        n_ld = context.reference.n_samples if context.reference else 0
         self._page = Page(title, findings.records, len(self._traits), options.hit_p, options.clump_r2, n_ld)
         for name in (FIGURES, "chapters"):
             (folder / name).mkdir(exist_ok=True)
 
     def _find_context(self, findings: Findings, folders: list[Path], files: GenotypeFiles | None) -> Context:
-        options, problems, phenotypes, linkage = self._options, list[str](), None, None
+        options = self._options
+        problems: list[str] = []
+        phenotypes = reference = None
         if files is None and any({"assoc", "finemap"} & trait.tables.keys() for trait in self._traits):
             with noting(problems):
                 files = recorded_genotypes(findings)
             if problems:
                 text = f"Loci are clumped by distance alone, and have no LD colours. Give --geno. ({problems.pop()})"
-                self._notes.append(Note("The genotypes were not found.", text, True))
+                self._notes.append(Note("The genotypes were not found.", text, warns=True))
                 log.warning("The genotypes were not found. %s", text)
         for samples in [files.samples, None] if files else [None]:  # a reference panel shares no samples
             with noting(problems):
@@ -92,14 +104,16 @@ class ReportWriter:
             self._notes.append(Note("There are no means by genotype.", text))
         if files:
             known = phenotypes.analysed if phenotypes and len(phenotypes.analysed) else np.arange(len(files.samples))
-            linkage = GenotypeLdReference(self._session.backend, files, known, options.ld_samples)
-        usual = int(np.clip(_PLOTS_IN_ALL // max(len(self._traits), 1), 1, 20))
-        n_plots = usual if options.locus_plots is None else options.locus_plots
-        return Context(options, HowTested.of(findings.latest("run", "test")), linkage, phenotypes, n_plots)
+            reference = GenotypeLdReference(self._session.backend, files, known, options.ld_samples)
+        n_plots = options.locus_plots
+        if n_plots is None:
+            n_plots = int(np.clip(_PLOTS_IN_ALL // max(len(self._traits), 1), 1, _PLOTS_A_TRAIT))
+        return Context(options, HowTested.of(findings.latest("run", "test")), reference, phenotypes, n_plots)
 
     def write_chapters(self) -> list[Chapter]:
-        ranks, chapters = self._session.ranks, []
-        for t in (mine := ranks.share(len(self._traits))):
+        chapters = []
+        mine = self._session.ranks.share(len(self._traits))
+        for t in mine:
             found = self._traits[t]
             try:
                 chapter = TraitReporter(found, self._context).chapter
@@ -108,8 +122,9 @@ class ReportWriter:
             except Exception as error:
                 log.info("%s could not be shown", found.name, exc_info=True)
                 chapter = Chapter(found.name, found.summary, problems=[reason_for(error)])
-                chapter.notes.append(Note("This trait could not be shown.", chapter.problems[0], True))
-            stem, pictures = self._stems[found.name], {kind: to_svg(one) for kind, one in chapter.figures.items()}
+                chapter.notes.append(Note("This trait could not be shown.", chapter.problems[0], warns=True))
+            stem = self._stems[found.name]
+            pictures = {kind: to_svg(drawing) for kind, drawing in chapter.figures.items()}
             for kind, drawing in chapter.figures.items():
                 self._save(f"{stem}.{kind}", drawing, pictures[kind])
             self._chapter_file(t).write_text(self._page.chapter(t, stem, chapter, pictures), encoding="utf-8")
@@ -122,9 +137,12 @@ class ReportWriter:
 
     def _save(self, stem: str, drawing: Drawing, picture: str) -> None:
         for kind in set(self._options.figures).intersection(FIGURE_KINDS):
-            if kind != "svg":
+            if kind == "svg":
+                data = picture.encode()
+            else:
                 from gwas_mpi.reporting.paper import render
-            data = picture.encode() if kind == "svg" else render(drawing, kind)
+
+                data = render(drawing, kind)
             (self._folder / FIGURES / f"{stem}.{kind}").write_bytes(data)
 
     def write_whole(self, chapters: Sequence[Chapter]) -> None:
