@@ -135,10 +135,12 @@ class TraitReporter:
             self._track = self._read_p_values([table], {})
 
     def _regions(self) -> None:
-        track, reference, loci = self._track, self._reference, self._loci
+        track = self._track
         if track is None:
             return
         chapter = self.chapter
+        reference = self._reference
+        loci = self._loci
         binary = chapter.summary.get("n_cases") is not None
         window = max(self._window, _LEAST_PLOT_WINDOW)
         regions = choose_regions(track, loci, self._sets, window, self._context.n_plots)

@@ -112,7 +112,9 @@ class GenotypeLoader:
 
     def load(self, index: np.ndarray, plan: VariantPlan, minibatches: bool = False) -> GenotypeOperator:
         """The variants `index`, which `plan` describes. With `minibatches`, a fit takes a run of samples at a time."""
-        session, subset, ranks = self._session, self._subset, self._session.ranks
+        session = self._session
+        subset = self._subset
+        ranks = session.ranks
         mine = index[plan.shard(ranks)]
         kept = self._kept if self._kept is not None and np.array_equal(self._kept.index, mine) else None
         self._kept = None
@@ -136,7 +138,8 @@ class GenotypeLoader:
 
     def _keep(self, runs: Iterable[tuple[np.ndarray, np.ndarray]], most: int) -> tuple[Array, np.ndarray]:
         """The chosen rows of each staged run, on the device and then on the host, for as long as there is room."""
-        backend, row_bytes = self._session.backend, self._subset.row_bytes
+        backend = self._session.backend
+        row_bytes = self._subset.row_bytes
         # On the host, the rows that stay empty take no memory.
         resident = backend.empty((min(most, self._n_resident), row_bytes), np.uint8)
         on_host = aligned_empty((min(most - len(resident), self._n_on_host), row_bytes), np.uint8)
