@@ -214,11 +214,12 @@ def mice(setting):
     pheno = setting.work / "traits.tsv"
     pheno.write_text("IID CD8 MCH\n" + "".join(f"{row[1]} {row[5]} {row[10]}\n" for row in rows))
     command = [*GWAS_MPI, "run", "--geno", prefix, "--pheno", pheno, "--no-report", "--quiet"]
-    call(*command, "--device=cpu", "--out", setting.work / "cpu")
-    call(*command, "--device=cuda", "--out", setting.work / "card")
-    call(*two_ranks(), *command, "--device=cuda", "--memory=1M", "--out", setting.work / "two ranks, streaming")
-    for name, trait in product(("card", "two ranks, streaming"), ("CD8", "MCH")):
-        tables = (read_table(setting.work / folder / f"{trait}.assoc.tsv.gz") for folder in ("cpu", name))
+    # Each is held against the CPU at the same rank count, since that alone can tip the choice of prior in the mice.
+    setups = {"one rank": command, "two ranks, streaming": [*two_ranks(), *command, "--memory=1M"]}
+    for name, device in product(setups, ("cpu", "cuda")):
+        call(*setups[name], f"--device={device}", "--out", setting.work / name / device)
+    for name, trait in product(setups, ("CD8", "MCH")):
+        tables = (read_table(setting.work / name / device / f"{trait}.assoc.tsv.gz") for device in ("cpu", "cuda"))
         z = np.array([table["beta"] / table["standard_error"] for table in tables])
         z = z[:, np.isfinite(z).all(axis=0)]
         correlation, (cpu, card) = np.corrcoef(z)[0, 1], (z**2).mean(axis=1)

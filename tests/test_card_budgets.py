@@ -163,7 +163,7 @@ def test_step_two_uploads_each_genotype_once_and_waits_once_a_batch(cupy, tmp_pa
     values = np.random.default_rng(0).standard_normal((50, 250))
     values = {f"T{t}": (row > 0).astype(int) if binary else row for t, row in enumerate(values)}
     inputs = {"no_model": True, "geno": study.geno, "pheno": write_table(tmp_path / "p", values), "covar": study.covar}
-    monkeypatch.setattr("gwas_mpi.commands.test._BATCH_BYTES", 14 * 250 * 100)  # about as in a biobank
+    monkeypatch.setattr("gwas_mpi.commands.test.BATCH_BYTES", 14 * 250 * 100)  # about as in a biobank
     monkeypatch.setattr("gwas_mpi.parallel.Ranks.n_cores", lambda _: 1)
     test_unit, batches = association_pass.AssociationPass._test_chunk, []
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.cuda import CudaBackend
+from gwas_mpi.commands.test import BATCH_BYTES, BATCH_TRAITS
 from gwas_mpi.mixed.memory import HOST_BYTES, FitMemory
 
 _PROGRAM = 600e6
@@ -17,8 +18,6 @@ _CHROMOSOMES = 23
 """As in humans."""
 _BYTES_A_VARIANT = 400
 """For a job that lists all variants, with their IDs and alleles."""
-_BATCH_BYTES, _BATCH_TRAITS = 2**31, 128
-"""The limits that `test` puts on a batch of traits."""
 _LOCUS_VARIANTS = 20_000
 """The largest locus that fine-mapping is given memory for."""
 
@@ -64,8 +63,8 @@ class Sizes:
         return _PROGRAM + 1.12 * genotypes + _SPARE * (models + HOST_BYTES + tables)
 
     def test(self, gpu: bool) -> float:
-        n_traits = min(self.n_traits, _BATCH_TRAITS)
-        batch = min(_BATCH_BYTES, n_traits * self.n_samples * (20 * (self.n_covariates + 17) + 150))
+        n_traits = min(self.n_traits, BATCH_TRAITS)
+        batch = min(BATCH_BYTES, n_traits * self.n_samples * (20 * (self.n_covariates + 17) + 150))
         threads = self.n_threads * (100e6 + 130 * self.n_samples + 0.5e6 * n_traits)
         return _PROGRAM + (self._for_gpu() if gpu else 0) + _SPARE * (3 * batch + threads + 0.5 * self._tables())
 

@@ -27,8 +27,8 @@ from gwas_mpi.study.dataset import Dataset
 from gwas_mpi.study.groups import TraitGroup
 from gwas_mpi.study.view import GroupView
 
-_BATCH_BYTES = 2**31
-_BATCH_TRAITS = 128
+BATCH_BYTES = 2**31
+BATCH_TRAITS = 128
 """The most of a *batch* of traits, which share a record in the checkpoints. Tasks on any machine must agree on both."""
 _SHARE_OF_GPU = 0.5
 """Of its free memory, for the traits of a pass. The rest is for the threads' genotypes."""
@@ -120,7 +120,7 @@ class TestStep:
             view = GroupView(dataset, group, is_read, self._session.backend)
             # The size of a batch is part of the checkpoints' format, and does not count `--condition`.
             unconditioned = _bytes_a_trait(view, view.n_covariates - len(dataset.conditioned), group.size)
-            batch_size = int(np.clip(_BATCH_BYTES // unconditioned, 1, _BATCH_TRAITS))
+            batch_size = int(np.clip(BATCH_BYTES // unconditioned, 1, BATCH_TRAITS))
             n_batches = max(1, self._traits_on_gpu(_bytes_a_trait(view, view.n_covariates, group.size)) // batch_size)
             size = n_batches * batch_size
             for family in FAMILIES:
@@ -140,7 +140,7 @@ class TestStep:
         session = self._session
         free = _SHARE_OF_GPU * session.usable_memory()
         n_fitting = int(free // (2 * bytes_a_trait)) if session.backend.card else 0
-        return min(_BATCH_TRAITS, *session.ranks.allgather(n_fitting))
+        return min(BATCH_TRAITS, *session.ranks.allgather(n_fitting))
 
     def _run_pass(self, one_pass: AssociationPass, batches: dict[int, slice], records: CheckpointLog) -> None:
         """`batches` are the pass's traits, by the number of their batch."""

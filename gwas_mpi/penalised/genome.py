@@ -101,10 +101,11 @@ class Genome:
         Otherwise it is an estimate, at a third of the cost. `scale` stands in for the variants' own, and `within`
         names the only groups to look at. The result does not depend on the other residuals, or on the ranks.
         """
+        within = range(len(self.penalty)) if within is None else within
         found: list[Best] = []
         for start in range(0, len(residuals), _MAX_ROWS):
             rows = slice(start, start + _MAX_ROWS)
-            leaders = self._screen(residuals[rows], n_best[rows], precise, scale, within or range(len(self.penalty)))
+            leaders = self._screen(residuals[rows], n_best[rows], precise, scale, within)
             leaders.parts = self.ranks.allgather(leaders.prune())
             row, group, score = leaders.prune()
             cuts = np.searchsorted(row, np.arange(1, len(leaders.floors)))
