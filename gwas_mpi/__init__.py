@@ -23,5 +23,10 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(_MODULES[name]), name)
 
 
+# Python grows its stack in chunks of 16 KB, and frees one as soon as it is left. Where a loop of Numba's or NumPy's
+# import happens to call across such an edge, that costs 0.2 s. A large frame makes one chunk with room for all imports.
+__getattr__.__code__ = __getattr__.__code__.replace(co_stacksize=2**14)
+
+
 def __dir__() -> list[str]:
     return sorted([*__all__, "__version__"])

@@ -38,12 +38,12 @@ def whitener(covariates: Array, weights: Array) -> tuple[np.ndarray, np.ndarray]
     return transform @ centring, kept
 
 
-def _gram(rows: Array, weights: Array, centre: Array | None = None) -> np.ndarray:
+def _gram(rows: Array, weights: Array, centre: Array) -> np.ndarray:
     xp = namespace(rows)
     gram = xp.zeros((len(rows), len(rows)))
     for run in cached_runs(rows):
-        centred = rows[:, run] if centre is None else rows[:, run] - centre[:, None]
-        scaled = centred * xp.sqrt(weights[run].astype(float, copy=False))
+        scaled = rows[:, run] - centre[:, None]
+        scaled *= xp.sqrt(weights[run].astype(float, copy=False))
         gram += scaled @ scaled.T
     return on_host(gram)
 
@@ -81,7 +81,8 @@ def further_basis(basis: Array, rows: Array, weights: Array) -> Array:
     rows = rows.astype(float)
     floor = _COLLINEAR * (rows**2 @ weights)
     rows = project_out(rows, basis, weights)
-    return transformed(_gram_schmidt(_gram(rows, weights), on_host(floor))[0], rows)
+    gram = _gram(rows, weights, centre=namespace(rows).zeros(len(rows)))
+    return transformed(_gram_schmidt(gram, on_host(floor))[0], rows)
 
 
 def project_out(rows: Array, basis: Array, weights: Array | None = None) -> Array:

@@ -99,6 +99,8 @@ class ModelReader:
             self._nodes = {node.attrs["name"]: (node.name, int(node.attrs["group"])) for node in nodes}
             self.families = {node.attrs["name"]: BINOMIAL if node.attrs["binary"] else GAUSSIAN for node in nodes}
             self.n_groups = len(file["groups"])
+        self._factors: dict[str, np.ndarray] = {}
+        """Each trait's variance ratio and attenuation [2, n_segments + 1], once read."""
 
     def members(self, index: int) -> tuple[list[str], np.ndarray]:
         """A group's traits, and the places of its samples in `samples`."""
@@ -123,13 +125,12 @@ class ModelReader:
 
     def offsets(self, names: Sequence[str], segment: int) -> list[LocoOffset]:
         """Of one segment alone."""
+        offsets = []
         with FORMAT.read(self.path) as file:
-            nodes = [file[self._nodes[name][0]] for name in names]
-            return [
-                LocoOffset(
-                    prediction=node["predictions"][segment],
-                    variance_ratio=float(node["variance_ratio"][segment]),
-                    attenuation=float(node["response"][segment]),
-                )
-                for node in nodes
-            ]
+            for name in names:
+                node = self._nodes[name][0]
+                if name not in self._factors:
+                    self._factors[name] = np.array([file[f"{node}/variance_ratio"][:], file[f"{node}/response"][:]])
+                variance_ratio, attenuation = self._factors[name][:, segment].tolist()
+                offsets.append(LocoOffset(file[f"{node}/predictions"][segment], variance_ratio, attenuation))
+        return offsets

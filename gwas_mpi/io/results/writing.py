@@ -111,10 +111,11 @@ class RowWriter:
         layout = np.insert(kinds, len(before_rsid), _RSID)
         row_bytes = len(numeric) * _NUMBER_BYTES + len(textual) * (words.itemsize + 1) + 2
         out = np.empty(len(self._prefix.text) + len(self._rsid.text) + n_rows * row_bytes, np.uint8)
-        kept = np.ones(shape, bool) if kept is None else np.ascontiguousarray(kept)
+        kept = np.ones(shape, bool) if kept is None else kept
 
         def table(t: int) -> bytes:
-            end = _format_rows(kept[t], layout, self._prefix, self._rsid, numbers[t], letters[t], self._separator, out)
+            rows = np.flatnonzero(kept[t])
+            end = _format_rows(rows, layout, self._prefix, self._rsid, numbers[t], letters[t], self._separator, out)
             return compress(out[:end].data)
 
         return [table(t) for t in range(n_tables)]
@@ -191,7 +192,7 @@ def _put_string(out: np.ndarray, at: int, strings: _Strings, row: int) -> int:
 
 @kernel
 def _format_rows(
-    kept: np.ndarray,
+    rows: np.ndarray,
     layout: np.ndarray,
     prefix: _Strings,
     rsid: _Strings,
@@ -202,7 +203,7 @@ def _format_rows(
 ) -> int:
     """`layout` says what each column after the prefix holds. `letters` [n_rows, n_words, width] end in zeros."""
     at = 0
-    for row in np.flatnonzero(kept):
+    for row in rows:
         at = _put_string(out, at, prefix, row)
         number = word = 0
         for kind in layout:
