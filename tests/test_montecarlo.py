@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import reference
 from lasso_reference import Objective, standardised
-from support import cli, read_bed, read_table, simulate, value_columns, write_table, z_scores
+from support import cli, read_bed, read_table, simulate, value_columns, write_bed, write_table, z_scores
 
 import gwas_mpi
 from gwas_mpi import GwasError
@@ -255,3 +255,15 @@ def test_cuda_gives_the_results_of_the_cpu(cuda_visible, tmp_path, command, colu
     np.testing.assert_allclose(found[column], expected[column], atol=1e-4)
     if command == "permute":
         np.testing.assert_array_equal(found["family_wise_p_value"], expected["family_wise_p_value"])
+
+
+def test_a_heritable_disease_has_the_threshold_of_independent_normal_scores(tmp_path):
+    rng = np.random.default_rng(1)
+    calls = rng.binomial(2, 0.3, (1000, 3000)).astype(float)
+    status = rng.random(3000) < 1 / (1 + np.exp(1 - 0.9 * (calls[50::100] - 0.6).sum(axis=0)))
+    settings = {"geno": write_bed(tmp_path / "g", calls, np.arange(1000) // 200 + 1), "device": "cpu", "quiet": True}
+    model = gwas_mpi.fit(pheno=write_table(tmp_path / "y.tsv", {"y": status.astype(int)}), **settings).model
+    maxima = read_table(gwas_mpi.permute(model=model, replicates=400, **settings).nulls["y"])["maximum"]
+    # Of 1,000 independent normal scores, the largest |z| has a median of 3.39 and a 95th centile of 4.05.
+    assert np.median(maxima) == pytest.approx(3.39, abs=0.1)
+    assert np.quantile(maxima, 0.95) == pytest.approx(4.05, abs=0.2)

@@ -26,9 +26,12 @@ _LEAST_EIGENVALUE = 0.05
 
 
 class Exchange:
-    def __init__(self, kinship: Kinship, residual: np.ndarray, risk: np.ndarray | None, trait: str) -> None:
-        """`residual` has unit variance. Only families of about the same mean `risk`, if it is given, trade places."""
-        self._strata: list[np.ndarray] = []
+    def __init__(self, kinship: Kinship, residual: np.ndarray, risks: np.ndarray | None, trait: str) -> None:
+        """`residual` has unit variance. Only families of about the same mean risk trade places.
+
+        `risks`, if given, are [n_rows, n_samples], for the rows that will be permuted; or one row for all of them.
+        """
+        alike: list[np.ndarray] = []
         rare: list[tuple[np.ndarray, np.ndarray]] = []
         family, kinship = find_families(kinship, _MAX_FAMILY, trait)
         sizes = np.bincount(family)
@@ -41,10 +44,13 @@ class Exchange:
             if size > 1 and len(members) >= _COMMON:
                 shape = np.unique(_degrees(related).reshape(len(members), -1), axis=0, return_inverse=True)[1]
             counts = np.bincount(shape)
-            for common in np.flatnonzero(counts >= _COMMON):
-                self._strata += _by_risk(members[shape == common], risk)
+            alike += [members[shape == common] for common in np.flatnonzero(counts >= _COMMON)]
             is_rare = counts[shape] < _COMMON
             rare += zip(members[is_rare], related[is_rare], strict=True)
+        self._strata = [
+            [stratum for members in alike for stratum in _by_risk(members, risk)]
+            for risk in ([None] if risks is None else np.atleast_2d(risks))
+        ]
         self._rest = np.concatenate([np.zeros(0, np.int64), *(members for members, _ in rare)])
         if rare:
             # Haseman-Elston regression, of the products of relatives' residuals on their relationships.
@@ -54,16 +60,22 @@ class Exchange:
             self._root, self._inverse_root = _roots([resemblance * related for _, related in rare])
 
     def permute(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """One permutation, of all `rows` [n, n_samples]."""
-        source = np.arange(rows.shape[1])
-        for members in self._strata:
-            drawn = members[rng.permutation(len(members))]
-            source[members] = rng.permuted(drawn, axis=1) if members.shape[1] == 2 else drawn
-        out = rows.take(source, axis=1)
+        """One permutation of all `rows` [n, n_samples]; or one of each, if each has its own risks."""
+        sources = [_draw(strata, rows.shape[1], rng) for strata in self._strata]
+        out = rows.take(sources[0], axis=1) if len(sources) == 1 else np.take_along_axis(rows, np.array(sources), 1)
         if len(self._rest):
             decorrelated = self._inverse_root @ rows[:, self._rest].T
             out[:, self._rest] = (self._root @ decorrelated[rng.permutation(len(decorrelated))]).T
         return out
+
+
+def _draw(strata: list[np.ndarray], n_samples: int, rng: np.random.Generator) -> np.ndarray:
+    """Where each sample's residual comes from. A stratum is the members [n, size] of families that trade places."""
+    source = np.arange(n_samples)
+    for members in strata:
+        drawn = members[rng.permutation(len(members))]
+        source[members] = rng.permuted(drawn, axis=1) if members.shape[1] == 2 else drawn
+    return source
 
 
 def _relationships(kinship: Kinship, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

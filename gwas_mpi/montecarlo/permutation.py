@@ -64,10 +64,11 @@ class Permutation:
         self._subject = subject
         self._nulls = [_Residuals(subject, segment) for segment in segments]
         self._pearson = np.array([null.residual / null.root_weights for null in self._nulls])
-        log_odds = segments[0].null.predictor
-        risk = None if log_odds is None else expit(log_odds)
+        # A residual of one segment is extreme where that segment's own risk is, so each has its own strata.
+        log_odds = [segment.null.predictor for segment in segments if segment.null.predictor is not None]
+        risks = expit(np.array(log_odds)) if log_odds else None
         standardised = self._pearson[0] / self._pearson[0].std()
-        self.exchange = Exchange(subject.kinship, standardised, risk, subject.trait.name)
+        self.exchange = Exchange(subject.kinship, standardised, risks, subject.trait.name)
         self._standard_error = self._nulls[0].standard_error(self._nulls[0].residual)
         self._scale: np.ndarray | None = None
         """[n_variants]: what turns a score into z; 0 for a variant that is not tested."""
