@@ -198,8 +198,9 @@ def test_scores_match_alleles(tmp_path):
         "chromosome\tbase_pair_location\teffect_allele\tother_allele\tbeta\trsid\n" + "".join(rows)
     )
     found = gwas_mpi.score(pgs=tmp_path / "w.tsv", geno=geno, out=tmp_path, **QUIET).scores["w.tsv"]
-    dosages[[1, 6]] = 2 - dosages[[1, 6]]
-    np.testing.assert_allclose(found, np.array([1, 10, 100, 1e3, 1e4, 0, 1e6]) @ dosages, atol=0.4)
+    dosages[1] = 2 - dosages[1]
+    # The SNPs are on both strands, so the A/T variant is left out.
+    np.testing.assert_allclose(found, np.array([1, 10, 100, 1e3, 1e4, 0, 0]) @ dosages, atol=0.4)
 
 
 @pytest.mark.needs("plink2")

@@ -15,13 +15,14 @@ from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results import pgs, writing
+from gwas_mpi.io.results.matching import AlleleMatcher
 from gwas_mpi.io.results.model_file import ModelReader
 from gwas_mpi.io.results.reading import read_table
 from gwas_mpi.options.common import Genotypes
 from gwas_mpi.options.gwas import Scoring
 from gwas_mpi.parallel.threads import in_threads
 from gwas_mpi.runtime.session import Session
-from gwas_mpi.study.loading import counted_batches
+from gwas_mpi.study.loading import count_codes, counted_batches
 
 log = logging.getLogger(__name__)
 NAME = "scores.tsv"
@@ -57,14 +58,14 @@ def score(session: Session, source: Genotypes, options: Scoring) -> ScoreResult:
     files = GenotypeFiles.of(source)
     paths = _weight_files(options)
     step = session.claim([NAME], [*files.paths, *paths.values()], *files.settings)
-    match = pgs.AlleleMatcher(files.variants)
+    matcher = AlleleMatcher(files.variants, partial(_count_missing, session, files))
     names = list(paths)
     product = _weighted_dosages if files.has_dosages else _weighted_calls
     scores: dict[str, np.ndarray] = {}
     with session.output.staging(step) as folder, session.progress.stage("Scoring samples"):
         for start in range(0, len(names), _SCORES_A_PASS):
             batch = names[start : start + _SCORES_A_PASS]
-            matched = [_matched_weights(session, match, paths[name], files) for name in batch]
+            matched = [_matched_weights(session, matcher, paths[name], files) for name in batch]
             index = np.unique(np.concatenate([weights.places for weights in matched]))
             effects = np.array([np.bincount(np.searchsorted(index, w.places), w.per_alt, len(index)) for w in matched])
             sums = product(session, files, index, effects)
@@ -93,17 +94,26 @@ def _weight_files(options: Scoring) -> dict[str, Path]:
     return paths
 
 
-def _matched_weights(session: Session, match: pgs.AlleleMatcher, path: Path, files: GenotypeFiles) -> _Weights:
+def _count_missing(session: Session, files: GenotypeFiles, index: np.ndarray) -> np.ndarray:
+    everyone = SampleSubset(np.ones(len(files.samples), bool))
+    return count_codes(session, files, index, everyone)[:, MISSING]
+
+
+def _matched_weights(session: Session, matcher: AlleleMatcher, path: Path, files: GenotypeFiles) -> _Weights:
     variants, weights = pgs.read_weights(path)
-    place, swapped = match(variants)
-    found = place >= 0
-    if not found.any():
+    match = matcher(variants)
+    counts = [Count(f"weights in {path.name}", len(weights)), Count("matched", int(match.found.sum()))]
+    doubtful = {
+        "A/T and C/G variants left out, as the other SNPs are on both strands": match.n_unknown_strand,
+        "indels left out, as the insertion cannot be told from the deletion": match.n_unknown_indels,
+    }
+    counts += [Count(label, n) for label, n in doubtful.items() if n]
+    session.count(*counts, group=path.name)
+    if not match.found.any():
         raise GwasError(f"{path}: no variant matches {files.paths[0]} by its alleles and its ID or position")
-    session.count(Count(f"weights in {path.name}", len(place)), Count("matched", int(found.sum())), group=path.name)
-    if np.abs(weights[found]).sum() < 0.9 * np.abs(weights).sum():
-        log.warning("%s: over a tenth of the weight is on variants that the genotypes lack", path.name)
-    per_alt = np.where(swapped, -weights, weights)
-    return _Weights(place[found], per_alt[found], constant=2 * float(weights[found & swapped].sum()))
+    if np.abs(weights[match.found]).sum() < 0.9 * np.abs(weights).sum():
+        log.warning("%s: over a tenth of the weight is on variants that the genotypes lack, or left out", path.name)
+    return _Weights(match.place, match.sign * weights[match.row], constant=float(weights @ match.offset))
 
 
 def _weighted_calls(session: Session, files: GenotypeFiles, index: np.ndarray, effects: np.ndarray) -> np.ndarray:

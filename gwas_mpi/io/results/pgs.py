@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.results import writing
@@ -31,53 +30,3 @@ def read_weights(path: Path) -> tuple[Variants, np.ndarray]:
     if np.isnan(weights).any():
         raise GwasError(f"{path}: {rsid[int(np.isnan(weights).argmax())]} has no beta")
     return Variants(chromosome, pa.array(position), rsid, alt, ref), weights
-
-
-class AlleleMatcher:
-    """Finds variants among `target`: by ID, which also bridges genome builds, and else by position."""
-
-    def __init__(self, target: Variants) -> None:
-        self._keys = [_unique(_joined(site, *_alleles(target))) for site in _sites(target)]
-
-    def __call__(self, variants: Variants) -> tuple[np.ndarray, np.ndarray]:
-        """Each variant's place in the target, or -1, and whether its ALT is the target's REF there.
-
-        Alleles on the other strand match too, unless that is the same as swapping them (A/T and C/G).
-        """
-        place = np.full(len(variants), -1)
-        swapped = np.zeros(len(variants), bool)
-        alleles = _alleles(variants)
-        bases, others = (pa.array(list(letters), pa.large_string()) for letters in ("ACGT", "TGCA"))
-        complements = [others.take(pc.index_in(allele, bases)) for allele in alleles]
-        for alt, ref in (alleles, complements):
-            for site, keys in zip(_sites(variants), self._keys, strict=True):
-                for pair, is_swapped in (((alt, ref), False), ((ref, alt), True)):
-                    found = pc.index_in(_joined(site, *pair), keys, skip_nulls=True).fill_null(-1).to_numpy()
-                    new = (place < 0) & (found >= 0)
-                    place[new] = found[new]
-                    swapped[new] = is_swapped
-        return place, swapped
-
-
-def _alleles(variants: Variants) -> list[pa.Array]:
-    return [pc.utf8_upper(variants.alt), pc.utf8_upper(variants.ref)]
-
-
-def _joined(*parts: pa.Array) -> pa.Array:
-    return pc.binary_join_element_wise(*parts, pa.scalar(" ", pa.large_string()))
-
-
-def _sites(variants: Variants) -> list[pa.Array]:
-    """Two names for each variant's site, null where it has none."""
-    names, chromosome = variants.chromosomes
-    located = _joined(pa.array(names, pa.large_string()).take(chromosome), variants.position.cast(pa.large_string()))
-    return [
-        pc.if_else(pc.equal(variants.rsid, "."), None, variants.rsid),
-        pc.if_else(pc.greater(variants.position, 0), located, None),
-    ]
-
-
-def _unique(keys: pa.Array) -> pa.Array:
-    """`keys` with null for any that occurs twice."""
-    codes = pc.dictionary_encode(keys).indices.fill_null(-1).to_numpy() + 1
-    return pc.if_else(pa.array(np.bincount(codes)[codes] == 1), keys, None)
