@@ -172,7 +172,7 @@ def interrupted(setting):
     streamed = fit(inputs, work / "streamed", "--memory=1K" if setting.toy else "--memory=2M", **small_card)
 
     def keep_and_stop(loop, state):
-        loop._keep(state, due=True)
+        loop._save(state, due=True)
         raise StoppedError
 
     turn, snapshots._StoredLoop.turn = snapshots._StoredLoop.turn, keep_and_stop
