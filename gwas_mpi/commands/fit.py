@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,20 +16,21 @@ from gwas_mpi.checkpoints import Arrays, Checkpoints
 from gwas_mpi.commands.base import command
 from gwas_mpi.core.records import Cause, Count, Failure
 from gwas_mpi.core.traits import Trait
-from gwas_mpi.errors import few
+from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results import model_file, pgs, summaries, writing
 from gwas_mpi.io.results.record import counts_of, failures_of
 from gwas_mpi.io.tables.relatives import read_kinship
 from gwas_mpi.mixed.cavi import CoordinateAscent
-from gwas_mpi.mixed.ess import unrelated_samples
+from gwas_mpi.mixed.ess import unrelated_samples, without_reference
 from gwas_mpi.mixed.fit import GroupFitter, TraitFit
 from gwas_mpi.mixed.memory import HOST_BYTES, FitMemory
 from gwas_mpi.mixed.models import Optimiser
 from gwas_mpi.mixed.population import PopulationStructure, find_structure
 from gwas_mpi.mixed.selection import (
     MAX_SEGMENTS,
+    NoModelError,
     Selection,
     group_traits,
     in_hla,
@@ -123,14 +124,44 @@ class FitStep:
                     covariate_names=dataset.covariate_names,
                     traits=names,
                 )
-            for number, (keep, traits) in enumerate(group_traits(dataset.traits())):
-                for fitted in self._fit_group(keep, traits, writer, folder, checkpoints.within(f"group {number}")):
-                    learned[fitted.trait.name] = summaries.summarise(fitted), fitted.heritability
-                    if not fitted.converged:
-                        session.fail({fitted.trait.name: Failure(Cause.NOT_CONVERGED, "its fit did not converge")})
+            for fitted in self._fit_groups(writer, folder, checkpoints):
+                learned[fitted.trait.name] = summaries.summarise(fitted), fitted.heritability
+                if fitted.failure:
+                    session.fail({fitted.trait.name: fitted.failure})
+            if not learned:
+                reasons = [f"{name}: {session.failed[name]}" for name in names]
+                raise GwasError(f"no trait can be fitted; {few(reasons)}")
+            in_order = [learned[name] for name in names if name in learned]
             if writer:
-                summaries.write_summaries(folder, [learned[name] for name in names])
-        return [learned[name][0] for name in names]
+                summaries.write_summaries(folder, in_order)
+        return [summary for summary, _ in in_order]
+
+    def _fit_groups(
+        self, writer: model_file.ModelWriter | None, folder: Path, checkpoints: Checkpoints
+    ) -> Iterator[TraitFit]:
+        """A group whose samples allow no model fails alone."""
+        for number, (keep, traits) in enumerate(group_traits(self._dataset.traits())):
+            try:
+                yield from self._fit_group(keep, traits, writer, folder, checkpoints.within(f"group {number}"))
+            except NoModelError as error:
+                failure = Failure(Cause.UNUSABLE, f"in the {keep.sum():,} samples of its group, {error}")
+                self._refuse({trait.name: failure for trait in traits})
+
+    def _refuse(self, failures: Mapping[str, Failure]) -> None:
+        for name, failure in failures.items():
+            log.warning("%s cannot be fitted: %s", name, failure.message)
+        self._session.fail(failures)
+
+    def _fittable(
+        self, traits: Sequence[Trait], structure: PopulationStructure, unrelated: np.ndarray | None
+    ) -> list[Trait]:
+        """Collective. Refuses the traits that passed the first screening, but that the group's structure rules out."""
+        failures = structure.unusable_traits(self._session.backend, traits)
+        if unrelated is not None:
+            failures |= without_reference(traits, unrelated, len(structure.everyone.covariates))
+        failures = self._session.ranks.broadcast(failures)
+        self._refuse(failures)
+        return [trait for trait in traits if trait.name not in failures]
 
     def _fit_group(
         self,
@@ -140,7 +171,7 @@ class FitStep:
         folder: Path,
         checkpoints: Checkpoints,
     ) -> Iterator[TraitFit]:
-        """Fits the traits of the samples that `keep` marks, and stores those that converge."""
+        """Fits the traits of the samples that `keep` marks, and stores those that can be tested."""
         session = self._session
         samples = np.flatnonzero(keep)
         log.info("Fitting %s on %s samples", few([trait.name for trait in traits]), f"{len(samples):,}")
@@ -151,6 +182,9 @@ class FitStep:
         density = "dense" if structure.is_dense else "negligible"
         log.info("Other relatedness is %s (%.3f a sample)", density, structure.moments.relatedness)
         unrelated = self._reference_samples(structure, keep)
+        traits = self._fittable([trait.take(samples) for trait in traits], structure, unrelated)
+        if not traits:
+            return
         if writer:
             writer.add_group(samples, structure, selection.segment_of)
         memory = self._memory(len(samples), len(variants), selection.plan.n_segments)
@@ -167,8 +201,8 @@ class FitStep:
             fitter = GroupFitter(
                 optimiser, structure, unrelated, session.seed, session.progress, checkpoints, to_checkpoints
             )
-            for fitted in fitter.fit([trait.take(samples) for trait in traits], batch_size):
-                if writer and fitted.converged:
+            for fitted in fitter.fit(traits, batch_size):
+                if writer and not fitted.failure:
                     to_model(partial(writer.add_trait, fitted))
                     path = folder / self._weight_files[fitted.trait.name]
                     to_weights(partial(pgs.write_weights, path, rows, fitted.effects))

@@ -7,6 +7,8 @@ There is one k a segment. Means of chi-square run over its model variants with a
 eigenvalues of the kinship.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from gwas_mpi.backend.arrays import on_host
@@ -15,6 +17,7 @@ from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.core.covariates import orthonormal_basis, project_out
 from gwas_mpi.core.designs import make_designs
 from gwas_mpi.core.kinship import Kinship
+from gwas_mpi.core.records import Cause, Failure
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
 from gwas_mpi.mixed.calibration import null_models
@@ -74,6 +77,17 @@ def effective_share(kinship: Kinship, h2: float) -> float:
     return total / n_samples
 
 
+def without_reference(traits: Sequence[Trait], unrelated: np.ndarray, n_covariates: int) -> dict[str, Failure]:
+    """The traits that `ess_ratios` cannot calibrate."""
+    failures = {}
+    for trait in traits:
+        values = trait.values[trait.observed & unrelated]
+        if len(values) < _MIN_REFERENCE + n_covariates or np.ptp(values) == 0:
+            reason = f"the {len(values)} unrelated samples with {trait.name} are too few or all alike"
+            failures[trait.name] = Failure(Cause.BEYOND_LIMITS, f"--calibration ess: {reason}")
+    return failures
+
+
 def ess_ratios(
     genotypes: GenotypeOperator,
     structure: PopulationStructure,
@@ -87,10 +101,6 @@ def ess_ratios(
     reference = trait.only_in(unrelated)
     n_reference = int(reference.observed.sum())
     covariates = structure.everyone.covariates
-    if n_reference < _MIN_REFERENCE + len(covariates) or np.ptp(reference.values[reference.observed]) == 0:
-        raise GwasError(
-            f"--calibration ess: the {n_reference} unrelated samples with {trait.name} are too few or all alike"
-        )
     n_segments = genotypes.plan.n_segments
     baseline = genotypes.backend.xp.zeros((n_segments if structure.loco_components.size else 1, genotypes.n_samples))
     signal = _mean_chi2(genotypes, structure, reference, baseline) - 1

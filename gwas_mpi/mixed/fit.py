@@ -10,6 +10,7 @@ import numpy as np
 from gwas_mpi.checkpoints import Arrays, Checkpoints, with_prefix, without_prefix
 from gwas_mpi.core.designs import Designs, designs_for
 from gwas_mpi.core.families import FAMILIES, GAUSSIAN
+from gwas_mpi.core.records import Cause, Failure
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed import loco
 from gwas_mpi.mixed.calibration import dense_factor, kinship_ratios
@@ -24,6 +25,8 @@ from gwas_mpi.progress import Progress
 
 _WHOLE_TOLERANCE = 0.02
 """The LOCO fits go on from the whole-genome one, and have their own."""
+_LEAST_BINARY_RATIO = 0.1
+"""A lower variance ratio says that relatives all but fix each other's status, as clones do. It is then mostly error."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,16 @@ class TraitFit:
     predictions: np.ndarray  # float32 [n_segments + 1, n_samples], in the same units, up to the covariates
     variance_ratio: np.ndarray  # [n_segments + 1]: Var(x'r) under the null, over what independent samples would give
     attenuation: np.ndarray  # [n_segments + 1]: see `LocoFit`
+
+    @property
+    def failure(self) -> Failure | None:
+        """Why the trait cannot be tested against this fit."""
+        if not self.converged:
+            return Failure(Cause.NOT_CONVERGED, "its fit did not converge")
+        least = _LEAST_BINARY_RATIO if self.trait.family.is_logistic else 0
+        if not (np.isfinite(self.variance_ratio) & (self.variance_ratio > least)).all():
+            return Failure(Cause.BEYOND_LIMITS, "its samples are so closely related that no test can be calibrated")
+        return None
 
     def as_arrays(self) -> Arrays:
         """The keys are a format."""

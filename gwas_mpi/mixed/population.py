@@ -1,17 +1,22 @@
 """What a group's traits share: ancestry, relatives, LD, and how related everyone is to everyone else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from gwas_mpi.backend.device import Device
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays, Checkpoints
 from gwas_mpi.core.covariates import further_basis, orthonormal_basis, with_intercept
 from gwas_mpi.core.designs import Designs, make_designs
 from gwas_mpi.core.kinship import Kinship
-from gwas_mpi.errors import GwasError
+from gwas_mpi.core.records import Failure
+from gwas_mpi.core.screening import unusable_traits
+from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed.heritability import Moments, genotype_moments
+from gwas_mpi.mixed.selection import NoModelError
 from gwas_mpi.progress import Progress
 from gwas_mpi.structure.components import (
     dense_components,
@@ -47,6 +52,18 @@ class PopulationStructure:
         """What the tests on `segment` adjust for beyond `basis`, which spans the covariates under `weights`."""
         return further_basis(basis, self.loco_components[segment], weights)
 
+    def unusable_traits(self, device: Device, traits: Sequence[Trait]) -> dict[str, Failure]:
+        """Those that the components leave no test on any segment, though the user's covariates alone do."""
+        if not self.loco_components.size:
+            return {}
+        failures: dict[str, Failure] = {}
+        for further in self.loco_components:
+            failures = unusable_traits(device, traits, device.xp.concatenate([self.everyone.covariates[1:], further]))
+            traits = [trait for trait in traits if trait.name in failures]
+            if not traits:
+                break
+        return {name: Failure(f.cause, f"with the principal components, {f.message}") for name, f in failures.items()}
+
 
 def find_structure(
     genotypes: GenotypeOperator,
@@ -75,7 +92,7 @@ def find_structure(
         n_dominant = int(saved["dominant"])
         everyone = make_designs(genotypes, xp.concatenate([basis, distinct]), ones)
     if not any(genotypes.ranks.allgather(everyone.norm.any())):
-        raise GwasError("the covariates explain every variant of the model")
+        raise NoModelError("the covariates explain every variant of the model")
     if kinship is None:
         with progress.stage("Finding relatives"):
             saved = checkpoints.kept("kinship", lambda: vars(find_relatives(genotypes, everyone, seed, progress)))
@@ -95,7 +112,9 @@ def find_structure(
         components = distinct[:n_dominant] if dense else distinct
         per_segment = xp.zeros((genotypes.plan.n_segments + 1, 0, genotypes.n_samples), np.float32)
         if dense:
-            per_segment = loco_components(genotypes, plain_effects(genotypes, dense_components(genotypes, basis, seed)))
+            leading = dense_components(genotypes, basis, seed)
+            if len(leading):  # a few dozen samples can spare no degree of freedom for one
+                per_segment = loco_components(genotypes, plain_effects(genotypes, leading))
         elif len(components):
             per_segment = loco_components(genotypes, effects_freed_of_ld(genotypes, components, everyone, correlations))
         if len(components) < len(distinct):

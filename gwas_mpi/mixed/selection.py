@@ -24,6 +24,10 @@ _HLA_START, _HLA_END = 28_400_000, 33_500_000
 """On chromosome 6. The region's LD reaches beyond the blocks in which LD is measured."""
 
 
+class NoModelError(GwasError):
+    """These samples leave too few variants for a model. Every rank raises it at the same point."""
+
+
 def group_traits(traits: Sequence[Trait]) -> list[tuple[np.ndarray, list[Trait]]]:
     """Groups of traits that cover much the same samples, each with the mask of all its samples."""
     groups: list[tuple[np.ndarray, list[Trait]]] = []
@@ -49,7 +53,7 @@ def modelled_variants(names: Sequence[str], chromosome: np.ndarray, kept: np.nda
 
 def _need_two_chromosomes(names: Sequence[str], subject: str) -> None:
     if len(names) < 2:
-        raise GwasError(
+        raise NoModelError(
             f"{subject} variants for the model on {len(names)} chromosome(s) ({few(names) or 'none'}), but each "
             "chromosome is tested against a fit of the others; give --geno at least two"
         )
