@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import run, write_bed, write_table, z_scores
 
+import gwas_mpi
 from gwas_mpi.errors import GwasError
 
 
@@ -86,3 +87,15 @@ def test_covariates_may_outnumber_four_fifths_of_the_samples(tmp_path):
     covar = write_table(tmp_path / "c.tsv", {f"c{k}": rng.normal(size=110) for k in range(88)})
     result = run_on(tmp_path, rng.binomial(2, 0.3, (110, 600)), {"y": rng.normal(size=110)}, covar=covar)
     assert 0.7 < np.nanmean(z_scores(result.tables["y"]) ** 2) < 1.3
+
+
+@pytest.mark.parametrize("engine", ["cavi", "svi"])
+def test_noise_has_no_held_out_r2_with_many_batches(tmp_path, engine):
+    rng = np.random.default_rng(4)
+    geno = write_cohort(tmp_path, rng.binomial(2, 0.3, (2000, 300)))
+    pheno = write_table(tmp_path / "p.tsv", {f"y{n}": (rng.permutation(2000) < n) * 1 for n in (12, 30, 80)})
+    covar = write_table(tmp_path / "c.tsv", {"batch": [f"b{k}" for k in rng.integers(50, size=2000)]})
+    result = gwas_mpi.fit(
+        out=tmp_path / "out", geno=geno, pheno=pheno, covar=covar, engine=engine, device="cpu", quiet=True
+    )
+    assert [summary.held_out_r2 for summary in result.traits.values()] == pytest.approx([0, 0, 0], abs=0.03)

@@ -29,6 +29,9 @@ _ROUNDS = 4
 _HELD_OUT = 2000
 """Samples to hold out, if a tenth is fewer: a small cohort holds out up to `_MAX_FOLDS` fifths in turn."""
 _MAX_FOLDS = 3
+_UNSETTLED = 3.0
+"""In log odds. Holding out a fold moves the covariates' fit this far only where the other samples cannot settle it, as
+in a batch whose every case is held out. Such a sample's loss tells how far a fit has run off, and nothing of genes."""
 
 
 class Step(NamedTuple):
@@ -53,6 +56,36 @@ class ChosenPrior:
         return self.models.priors[0]
 
 
+@dataclass(frozen=True)
+class _Yardstick:
+    """Where a trait's models are judged, and how the covariates alone do there."""
+
+    cells: Array
+    """Of [n_folds * n_samples]: held out, and with a covariates' part that the other samples settle."""
+    loss: float
+    unsettled_loss: float
+    """Of the other held-out samples, at the baseline. Every model is taken to do the same there."""
+
+    @staticmethod
+    def of(outcomes: Outcomes, outcome: int, designs: Designs, design: np.ndarray, held_out: Array) -> "_Yardstick":
+        """`design` and `held_out` have a row for each fold."""
+        xp = namespace(held_out)
+        baseline = outcomes.baseline[outcome]
+        fits = xp.stack([outcomes.refit(outcome, baseline, designs.basis(d), designs.weights[d]) for d in design])
+        # A linear model reaches its covariates' fit in one pass, so it never lags behind `fits`.
+        limit = _UNSETTLED if outcomes.family.is_logistic else np.inf
+        is_settled = xp.abs(fits - baseline) < limit
+        cells = xp.flatnonzero(held_out & is_settled)
+        others = xp.flatnonzero(held_out & ~is_settled)
+        predictors = xp.where(is_settled, fits, baseline).reshape(1, -1)
+        loss, unsettled_loss = (float(outcomes.loss(outcome, predictors, own).sum()) for own in (cells, others))
+        return _Yardstick(cells, loss, unsettled_loss)
+
+    def r2(self, loss: float) -> float:
+        """Of a model with this `loss` in the cells; 0 if there are none."""
+        return (self.loss - loss) / max(self.loss + self.unsettled_loss, 1e-30)
+
+
 def search_priors(
     optimiser: Optimiser, everyone: Designs, outcomes: Outcomes, h2: Sequence[float], seed: int
 ) -> list[ChosenPrior]:
@@ -62,14 +95,9 @@ def search_priors(
     n_parts, n_folds = _parts_and_folds(n_samples)
     folds = backend.to_device(stream(seed, "folds").permutation(n_samples) % n_parts == np.arange(n_folds)[:, None])
     held_out = (outcomes.curvature[:, None] > 0) & folds
-    cells = [backend.xp.flatnonzero(mask) for mask in held_out]
     designs, design = designs_for(optimiser.genotypes, everyone, outcomes.curvature[:, None] * ~folds)
 
-    def loss_of_covariates(t: int) -> float:
-        fits = [outcomes.refit(t, outcomes.baseline[t], designs.basis(d), designs.weights[d]) for d in design[t]]
-        return float(outcomes.loss(t, backend.xp.concatenate(fits)[None], cells[t]).sum())
-
-    null_loss = backend.map(loss_of_covariates, range(n_traits))
+    yardsticks = backend.map(lambda t: _Yardstick.of(outcomes, t, designs, design[t], held_out[t]), range(n_traits))
 
     trials = {t: _first_priors(outcomes.family.is_logistic, h2[t]) for t in range(n_traits)}
     tried = {(t, prior) for t, priors in trials.items() for prior in priors}
@@ -89,10 +117,10 @@ def search_priors(
         for t, own in list(trials.items()):
             members = np.flatnonzero(models.outcome == t).reshape(-1, n_folds)
             predictors = models.predictor[members.min() : members.max() + 1].reshape(len(members), -1)
-            losses = outcomes.loss(t, predictors, cells[t])
+            losses = outcomes.loss(t, predictors, yardsticks[t].cells)
             gains = _gains(losses, has_incumbent=t in best)
             winner = int(gains.argmax())
-            r2 = 1 - float(losses[winner].sum()) / max(null_loss[t], 1e-30)
+            r2 = yardsticks[t].r2(float(losses[winner].sum()))
             onward = _next_steps(steps[t], gains[1:]) if t in best else _STEPS
             best[t] = ChosenPrior(models.take(members[winner]), held_out[t], r2)
             neighbours = {_neighbour(own[winner], step): step for step in onward}
