@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import run, write_bed, write_table, z_scores
+from support import read_table, run, write_bed, write_table, z_scores
 
 import gwas_mpi
 from gwas_mpi.errors import GwasError
@@ -99,3 +99,17 @@ def test_noise_has_no_held_out_r2_with_many_batches(tmp_path, engine):
         out=tmp_path / "out", geno=geno, pheno=pheno, covar=covar, engine=engine, device="cpu", quiet=True
     )
     assert [summary.held_out_r2 for summary in result.traits.values()] == pytest.approx([0, 0, 0], abs=0.03)
+
+
+@pytest.mark.parametrize(("n_samples", "engine"), [(300, "cavi"), (1000, "cavi"), (1000, "svi")])
+def test_a_trait_that_one_variant_determines_is_mapped(tmp_path, n_samples, engine):
+    rng = np.random.default_rng(5)
+    dosages = rng.binomial(2, rng.uniform(0.01, 0.5, 1500), (n_samples, 1500))
+    dosages[:, 20] = causal = rng.binomial(2, 0.3, n_samples)
+    traits = {"recessive": (causal == 2) * 1, "dominant": (causal > 0) * 1}
+    result = run_on(tmp_path, dosages, traits, engine=engine)
+    assert not result.failed
+    for name in traits:
+        evidence = read_table(result.tables[name])["neg_log_10_p_value"]
+        assert evidence[20] > 15
+        assert np.nanmax(np.delete(evidence, 20)) < 5

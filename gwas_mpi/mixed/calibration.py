@@ -33,6 +33,9 @@ _MIN_REPLICATES, MAX_REPLICATES = 8, 200
 """Each is one more model to fit, and the control variate's slope needs several."""
 _LEAST_CAUSAL = 100
 """A sparser draw would make the factor hang on a few variants."""
+_DETERMINED = 0.5
+"""Statuses that stray less than this share of what their risks imply are no draws from those risks. Scaling a score up
+by so much would take it past the end of its distribution, and give false hits."""
 
 
 def null_models(structure: PopulationStructure, trait: Trait, predictions: Array) -> Iterator[NullModel]:
@@ -55,10 +58,16 @@ def kinship_ratios(structure: PopulationStructure, kinship: Kinship, trait: Trai
     """
     observed = trait.observed.astype(float)
     ratios = [
-        kinship.variance_ratio(null.residual, observed) * (null.residual @ null.residual) / null.expected_squares
+        kinship.variance_ratio(null.residual, observed) * _spread(null)
         for null in null_models(structure, trait, predictions)
     ]
     return on_host(namespace(predictions).stack(ratios))
+
+
+def _spread(null: NullModel) -> Array:
+    """The residual's sum of squares over what the tests take for granted; 1 if the prediction determines the trait."""
+    spread = (null.residual @ null.residual) / null.expected_squares
+    return namespace(null.residual).where(spread < _DETERMINED, 1.0, spread)
 
 
 def dense_factor(optimiser: Optimiser, structure: PopulationStructure, trait: Trait, prior: Prior, seed: int) -> float:

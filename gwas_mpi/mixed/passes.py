@@ -12,6 +12,7 @@ from gwas_mpi.checkpoints import Arrays, with_prefix, without_prefix
 from gwas_mpi.core.designs import Designs
 from gwas_mpi.core.logistic import expit
 from gwas_mpi.mixed.models import WHOLE_GENOME, Models, share_converged
+from gwas_mpi.mixed.outcomes import Outcomes
 
 MAX_PASSES = 200
 _SWEEPS = 2
@@ -31,6 +32,9 @@ _BACKTRACK, _MAX_BACKTRACKS = 0.7, 20
 _ALONG, _ACROSS = 0.5, 2.0
 """A pass may move by `_ACROSS` tolerances and still be the last, if it moves along `Models.lost` by under `_ALONG`
 tolerances of that."""
+_LEAST_RESIDUAL = 0.1
+"""Of the covariates' own squared residual. Where variants determine a binary trait, the residual shrinks as fast as the
+moves do, so a move is measured against at least this. An ordinary binary trait keeps far more."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,18 @@ def _runs(backend: Backend, n_rows: int, length: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, n_rows, size)]
 
 
+def _least_residual_squares(backend: Backend, outcomes: Outcomes) -> np.ndarray:
+    """[n_outcomes]: what a pass's squared move is measured against, at least."""
+    if not outcomes.family.is_logistic:
+        return np.full(len(outcomes.values), 1e-30)
+    xp = backend.xp
+    squares = [
+        ((values - expit(baseline)) ** 2 * (weights > 0) / xp.maximum(weights, 1e-20)).sum()
+        for values, baseline, weights in zip(outcomes.values, outcomes.baseline, outcomes.curvature, strict=True)
+    ]
+    return _LEAST_RESIDUAL * backend.to_host(xp.stack(squares))
+
+
 class Coordinator:
     """The first rank's work between passes: it moves the predictors, refits the covariates and decides who is done."""
 
@@ -128,6 +144,7 @@ class Coordinator:
         self._step = np.ones(len(models))
         self._change = np.full(len(models), np.inf)
         self._taken = np.ones(len(models))
+        self._least_squares = _least_residual_squares(self._backend, models.outcomes)[models.outcome]
 
     def snapshot(self) -> Arrays:
         arrays = with_prefix("started", {str(i): rows for i, rows in enumerate(self._started)})
@@ -189,7 +206,8 @@ class Coordinator:
         measures = [self._measure(members[run], residuals[run], moved[run]) for run in runs]
         sums = backend.to_host(backend.xp.concatenate(measures, axis=1))
         move_squares, residual_squares, along_last, along_lost, lost_squares = sums
-        change = np.sqrt(move_squares / np.maximum(residual_squares, 1e-30)) / self._step[members]
+        residual_squares = np.maximum(residual_squares, self._least_squares[members])
+        change = np.sqrt(move_squares / residual_squares) / self._step[members]
         if self._models.lost is not None:
             along = np.abs(along_lost) / np.maximum(lost_squares, 1e-30) / self._step[members]
             change = np.clip(along / _ALONG, change / _ACROSS, change)
