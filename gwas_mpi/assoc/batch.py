@@ -10,7 +10,7 @@ from gwas_mpi.assoc.results import Associations
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.cpu.missing import MissingCalls
 from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane
-from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array
+from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, LEVEL, MISSING, Array, unpack
 from gwas_mpi.core.covariates import LEAST_LEFT
 
 _CONSTANT = 1e-6
@@ -78,6 +78,10 @@ class Batch(ABC):
     def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
         """For each pair of a set and a variant: x at each code, or at 0, missing and 2 LEVEL."""
 
+    @abstractmethod
+    def row(self, variant: int, values: np.ndarray, n_samples: int) -> np.ndarray:
+        """x in every sample, from one row of `values`."""
+
 
 class VariantBatch(Batch):
     """Of packed hard calls."""
@@ -122,6 +126,10 @@ class VariantBatch(Batch):
         values: np.ndarray = np.where(self.flipped[variants, None], mirrored, plain)
         values[:, MISSING] = self.minor_mean[sets, variants]
         return values
+
+    def row(self, variant: int, values: np.ndarray, n_samples: int) -> np.ndarray:
+        [calls] = unpack(self.genotypes[variant : variant + 1], n_samples)
+        return values[[HOM_REF, HET, HOM_ALT, MISSING]][calls]
 
 
 class DosageBatch(Batch):
@@ -188,6 +196,11 @@ class DosageBatch(Batch):
     def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
         at_zero = np.where(self.flipped[variants], self.top, 0)
         return np.stack([at_zero, self.minor_mean[sets, variants], at_zero + 2 * self.sign[variants]], axis=1)
+
+    def row(self, variant: int, values: np.ndarray, n_samples: int) -> np.ndarray:
+        at_zero, missing, at_two = values
+        levels = self.genotypes[variant, :n_samples]
+        return np.where(levels < 0, missing, at_zero + (at_two - at_zero) / (2 * LEVEL) * levels)
 
 
 def _recoded(dosages: Dosages, coding: str) -> np.ndarray:

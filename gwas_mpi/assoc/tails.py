@@ -54,13 +54,32 @@ class TailTests(NamedTuple):
     variances: np.ndarray
 
 
-def correct_tails(
-    genotypes: np.ndarray, tests: TailTests, null: NullSamples, correction: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Firth's estimate for each test, the |z| that has its corrected p-value, and the name of that test."""
+class Tails(NamedTuple):
+    """The one-parameter fit of each test."""
+
+    estimate: np.ndarray
+    information: np.ndarray  # K'' at the estimate
+    firth: np.ndarray  # the |z| of the likelihood ratio
+    saddlepoint: np.ndarray  # the |z| that has the saddlepoint's p-value; infinite where there is none
+
+    def moved(self, tests: TailTests, total_weights: np.ndarray) -> np.ndarray:
+        """How far each effect moves the null model, which the fit holds still: t U over the trait's sum of W.
+
+        It counts for more where little information is left at the estimate, as when no carrier is a case.
+        """
+        share = np.abs(self.estimate * tests.scores) / total_weights
+        return share * np.maximum(tests.variances / self.information, 1)
+
+    def chosen(self, correction: str) -> tuple[np.ndarray, np.ndarray]:
+        """The |z| that has each corrected p-value, and the name of that test."""
+        by_saddlepoint = np.isfinite(self.saddlepoint) & ((correction == "spa") | (self.saddlepoint < self.firth))
+        return np.where(by_saddlepoint, self.saddlepoint, self.firth), np.where(by_saddlepoint, b"spa", b"firth")
+
+
+def correct_tails(genotypes: np.ndarray, tests: TailTests, null: NullSamples, correction: str) -> Tails:
     from scipy.special import log_ndtr, ndtri_exp
 
-    out = np.full((len(tests.scores), 4), np.inf)
+    out = np.full((len(tests.scores), 5), np.inf)
     needs_tails = (correction == "spa") | (tests.variances < _FEW_EXPECTED)
     _solve_all(
         words=genotypes.view(np.uint64),
@@ -75,12 +94,11 @@ def correct_tails(
         needs_tails=needs_tails,
         out=out,
     )
-    estimate, statistic, near_tail, far_tail = out.T
+    estimate, statistic, near_tail, far_tail, information = out.T
     firth = np.sqrt(np.maximum(statistic, 1e-12))
     log_p = np.minimum(np.logaddexp(log_ndtr(-near_tail), log_ndtr(-far_tail)), -1e-6)
     saddlepoint = -ndtri_exp(log_p - np.log(2))
-    by_saddlepoint = np.isfinite(near_tail) & ((correction == "spa") | (saddlepoint < firth))
-    return estimate, np.where(by_saddlepoint, saddlepoint, firth), np.where(by_saddlepoint, b"spa", b"firth")
+    return Tails(estimate, information, firth, np.where(np.isfinite(near_tail), saddlepoint, np.inf))
 
 
 @fast_kernel
@@ -167,13 +185,14 @@ def _tail(x: np.ndarray, p: np.ndarray, rest: np.ndarray, score: float, start: f
 
 @kernel
 def _solve_one(terms: tuple, score: float, variance: float, needs_tails: bool, out: np.ndarray) -> None:
-    """Fills `out` with Firth's estimate and likelihood-ratio statistic, and perhaps the two tails' deviates."""
+    """Fills `out` with Firth's estimate and likelihood-ratio statistic, perhaps the two tails' deviates, and K''."""
     x, p, rest = terms
     start = min(max(score / variance, -_MAX_STEP), _MAX_STEP)
     estimate, second = _solve(x, p, rest, score, start, penalty=0.5)
     gain = estimate * score - _cumulant(x, p, rest, estimate)
     out[0] = estimate
     out[1] = 2 * gain + math.log(second / _derivatives(x, p, rest, 0.0)[1])
+    out[4] = second
     if needs_tails:
         out[2] = _tail(x, p, rest, score, estimate)
         out[3] = _tail(x, p, rest, -score, -estimate)
