@@ -33,6 +33,10 @@ def test_stored_files_still_give_their_results(tmp_path, version):
     for path in result.tables.values():
         found, expected = read_table(path), read_table(folder / path.name)
         assert found["rsid"].tolist() == expected["rsid"].tolist()
+        if path.name.startswith("Y2"):
+            # The stored row has the one-parameter estimate, 4.098. This beta is that of `reference.exact_firth`.
+            strong = expected["rsid"] == "v1_26000000"
+            expected["beta"][strong], expected["standard_error"][strong] = 5.0646, 0.8864
         for column in ("base_pair_location", "beta", "standard_error", "n"):
             np.testing.assert_allclose(found[column], expected[column], rtol=1e-3, atol=1e-5)
 
