@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gwas_mpi.core.covariates import orthonormal_basis
+from gwas_mpi.backend.arrays import cached_runs
+from gwas_mpi.core.covariates import orthonormal_basis, weighted_gram
 
 _LAST_DECREMENT = 1e-7
 """A step's squared length in standard errors. The fit ends with the first that is shorter."""
@@ -21,8 +22,6 @@ _MAX_STEPS = 200
 """Halved ones count too. Most fits take under ten."""
 _LEAST_RISK = 1e-4
 """The start is kept this far from 0 and 1, since the penalty brings back samples that the covariates separate."""
-_RUN = 4096
-"""Samples that are weighted at a time, so that the design is not copied."""
 
 
 class FirthFit(NamedTuple):
@@ -78,16 +77,11 @@ def _expansion(design: np.ndarray, cases: np.ndarray, log_odds: np.ndarray) -> t
     log_total = np.logaddexp(0, log_odds)
     p = np.exp(log_odds - log_total)
     weights = np.exp(log_odds - 2 * log_total)
-    runs = [slice(start, start + _RUN) for start in range(0, len(p), _RUN)]
-
-    def gram(weights: np.ndarray) -> np.ndarray:
-        scaled = (design[:, run] * np.sqrt(weights[run]) for run in runs)
-        return np.sum([rows @ rows.T for rows in scaled], axis=0)
-
-    eigenvalues, vectors = np.linalg.eigh(gram(weights))
+    eigenvalues, vectors = np.linalg.eigh(weighted_gram(design, weights))
     if eigenvalues[0] <= 0:
         return -np.inf, np.zeros(0), np.zeros(0)
     whitener = (vectors / np.sqrt(eigenvalues)).T
-    leverage = weights * np.concatenate([np.square(whitener @ design[:, run]).sum(axis=0) for run in runs])
+    squares = [np.square(whitener @ design[:, run]).sum(axis=0) for run in cached_runs(design)]
+    leverage = weights * np.concatenate(squares)
     objective = log_odds @ cases - log_total.sum() + np.log(eigenvalues).sum() / 2
-    return objective, design @ (cases - p + leverage * (0.5 - p)), gram(weights * (1 + leverage))
+    return objective, design @ (cases - p + leverage * (0.5 - p)), weighted_gram(design, weights * (1 + leverage))

@@ -32,18 +32,23 @@ def whitener(covariates: Array, weights: Array) -> tuple[np.ndarray, np.ndarray]
     centre[0] = 0
     centring = np.eye(len(covariates))
     centring[1:, 0] = -means[1:] / means[0]
-    gram = _gram(covariates, weights, centre)
+    gram = weighted_gram(covariates, weights, centre)
     rounding = _ROUNDING * gram[0, 0] * (means / means[0]) ** 2
     transform, kept = _gram_schmidt(gram, np.maximum(_COLLINEAR * np.diag(gram), rounding))
     return transform @ centring, kept
 
 
-def _gram(rows: Array, weights: Array, centre: Array) -> np.ndarray:
+def weighted_gram(rows: Array, weights: Array, centre: Array | None = None) -> np.ndarray:
+    """[n_rows, n_rows], on the host: the weighted products of `rows`, each less its `centre`."""
     xp = namespace(rows)
     gram = xp.zeros((len(rows), len(rows)))
     for run in cached_runs(rows):
-        scaled = rows[:, run] - centre[:, None]
-        scaled *= xp.sqrt(weights[run].astype(float, copy=False))
+        roots = xp.sqrt(weights[run].astype(float, copy=False))
+        if centre is None:
+            scaled = rows[:, run] * roots
+        else:
+            scaled = rows[:, run] - centre[:, None]
+            scaled *= roots
         gram += scaled @ scaled.T
     return on_host(gram)
 
@@ -81,8 +86,7 @@ def further_basis(basis: Array, rows: Array, weights: Array) -> Array:
     rows = rows.astype(float)
     floor = _COLLINEAR * (rows**2 @ weights)
     rows = project_out(rows, basis, weights)
-    gram = _gram(rows, weights, centre=namespace(rows).zeros(len(rows)))
-    return transformed(_gram_schmidt(gram, on_host(floor))[0], rows)
+    return transformed(_gram_schmidt(weighted_gram(rows, weights), on_host(floor))[0], rows)
 
 
 def project_out(rows: Array, basis: Array, weights: Array | None = None) -> Array:

@@ -25,7 +25,6 @@ _NO_WEIGHT = 1e-6
 class Family(ABC):
     """Arrays over samples may be on the host or on a GPU, all in one place."""
 
-    name: str
     is_logistic: bool
     """Which of the kernels' two likelihoods it takes: logistic, or else Gaussian."""
 
@@ -76,7 +75,6 @@ class Family(ABC):
 
 
 class Gaussian(Family):
-    name = "quantitative"
     is_logistic = False
 
     def mean(self, predictor: Array) -> Array:
@@ -124,7 +122,6 @@ class Gaussian(Family):
 class Binomial(Family):
     """1 is a case and 0 a control. Samples have equal weights."""
 
-    name = "binary"
     is_logistic = True
 
     def n_cases(self, trait: Trait) -> int:
