@@ -80,6 +80,7 @@ def test_a_status_that_clones_share_is_named(tmp_path):
     result = run_on(tmp_path, dosages, {"whole": rng.normal(size=260), "by_line": line % 2})
     assert list(result.tables) == ["whole"]
     assert list(result.failed) == ["by_line"]
+    assert result.failed["by_line"] in (tmp_path / "out/run.log").read_text()
 
 
 def test_covariates_may_outnumber_four_fifths_of_the_samples(tmp_path):

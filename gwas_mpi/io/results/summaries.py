@@ -54,10 +54,10 @@ def summarise(fit: TraitFit) -> TraitSummary:
     learned = f"sparsity {prior.sparsity:g}, MAF exponent {prior.exponent:g}" if prior else "no predictor"
     line = f"{summary.trait}: {size}, h2 = {h2.total:.3f} (s.e. {h2.standard_error:.3f}), "
     line += f"held-out R2 = {fit.held_out_r2:.3f}, {learned}"
-    if fit.converged:
-        log.info("%s", line)
+    if fit.failure:
+        log.warning("%s; %s, so the trait is not tested", line, fit.failure.message)
     else:
-        log.warning("%s; the fit did not converge, so the trait is not tested", line)
+        log.info("%s", line)
     return summary
 
 
