@@ -135,8 +135,8 @@ for _name in ("add", "sub", "mul", "truediv", "mod", "pow", "matmul", "and", "or
         setattr(ndarray, f"__{_form}{_name}__", _lift(_method, _library, in_place=_form == "i"))
 for _name in ("neg", "invert", "gt", "lt", "ge", "le", "eq", "ne"):
     setattr(ndarray, f"__{_name}__", _lift(getattr(operator, _name)))
-_NAMES = """abs arange ascontiguousarray broadcast_to clip concatenate count_nonzero exp full isfinite isnan log log1p
-maximum minimum ones rint sqrt square stack subtract take where zeros zeros_like"""
+_NAMES = """abs arange ascontiguousarray broadcast_to clip concatenate count_nonzero einsum exp full isfinite isnan log
+log1p maximum minimum ones partition rint sqrt square stack subtract take where zeros zeros_like"""
 FUNCTIONS = {name: _lift(getattr(np, name)) for name in _NAMES.split()}
 FUNCTIONS["flatnonzero"] = _lift(np.flatnonzero, waits=True)
 
