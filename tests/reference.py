@@ -24,6 +24,12 @@ def score_test(dosages, values, covariates):
     return x @ r / squares, x @ r / np.sqrt(squares * (r @ r) / dof)
 
 
+def score_test_in_called(dosages, values, covariates):
+    """`score_test` of each variant, without the samples that lack its call."""
+    rows = [score_test(x[None], np.where(np.isnan(x), np.nan, values), covariates) for x in dosages]
+    return np.array(rows)[:, :, 0].T
+
+
 def spike_and_slab_mean(z, slab, noise, sparsity):
     """E[u | z] for z ~ N(u, noise) and u ~ sparsity N(0, slab) + (1 - sparsity) delta_0, by Bayes' rule."""
     with np.errstate(divide="ignore"):

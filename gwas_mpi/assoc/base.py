@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from gwas_mpi.assoc.columns import GenotypeCoding, SampleSets
+from gwas_mpi.assoc.host import SharedBasis, on_demand
 from gwas_mpi.assoc.results import Associations
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.dosages import Dosages
@@ -56,14 +58,18 @@ class AssociationTest(ABC):
         """Takes [n_covariates, n_samples], without an intercept."""
         covariates = with_intercept(self._backend.to_device(covariates))
         self._bases = self._backend.map(lambda weights: orthonormal_basis(covariates, weights), list(self._weights))
+        self._shared = on_demand(partial(SharedBasis.of, covariates, self._weights, self._bases))
 
     @abstractmethod
     def set_offsets(self, offsets: Sequence[LocoOffset]) -> None:
         """Fits each trait's null model, for the variants that follow."""
 
     @abstractmethod
-    def run(self, genotypes: np.ndarray | Dosages) -> Associations:
-        """Tests a run of variants for each trait, and waits for the device once. Several threads may do so at once."""
+    def run(self, genotypes: np.ndarray | Dosages, is_masked: np.ndarray | bool = False) -> Associations:
+        """Tests a run of variants for each trait, and waits for the device once. Several threads may do so at once.
+
+        A variant that `is_masked` lacks calls on purpose, and those samples must stay out of its test.
+        """
 
     def _fit_nulls(self, offsets: Sequence[LocoOffset]) -> list[NullModel]:
         """Of all traits; those with the same samples together."""

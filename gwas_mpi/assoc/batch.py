@@ -8,9 +8,10 @@ import numpy as np
 from gwas_mpi.assoc.columns import CODED_VALUES, Bundle, Columns, SampleSets
 from gwas_mpi.assoc.results import Associations
 from gwas_mpi.backend.base import Backend
+from gwas_mpi.backend.cpu.carriers import decode_rows
 from gwas_mpi.backend.cpu.missing import MissingCalls
 from gwas_mpi.backend.dosages import SQUARE_BITS, WORD, Dosages, Plane
-from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, LEVEL, MISSING, Array, unpack
+from gwas_mpi.backend.layout import HET, HOM_ALT, LEVEL, MISSING, Array
 from gwas_mpi.core.covariates import LEAST_LEFT
 
 _CONSTANT = 1e-6
@@ -32,6 +33,7 @@ class Batch(ABC):
         """From the sums of ALT and of heterozygotes in `sets.tallied`. Returns how many samples have one copy."""
         n_sets = len(sets.masks)
         self.called = called[:n_sets]
+        self.called_share = self.called / np.maximum(sets.sizes[:n_sets], 1)
         alleles = 2.0 * self.called
         alt = total[:n_sets]
         n_haploid = np.zeros(self.called.shape)
@@ -75,12 +77,25 @@ class Batch(ABC):
         """columns @ x, or columns @ x^2 for those that the bundle squares; [n_rows, n_variants]."""
 
     @abstractmethod
-    def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
-        """For each pair of a set and a variant: x at each code, or at 0, missing and 2 LEVEL."""
+    def dot_missing(self, columns: Columns) -> np.ndarray | None:
+        """Each row's sum over each variant's missing calls; None if the batch has none."""
 
     @abstractmethod
-    def row(self, variant: int, values: np.ndarray, n_samples: int) -> np.ndarray:
-        """x in every sample, from one row of `values`."""
+    def _values(self, variants: np.ndarray) -> np.ndarray:
+        """`values`, with anything in the place of a missing call's."""
+
+    def values(self, sets: np.ndarray, variants: np.ndarray, missing: float | None = None) -> np.ndarray:
+        """For each pair of a set and a variant: x at each code, or at 0, missing and 2 LEVEL.
+
+        A `missing` call takes the set's mean by default.
+        """
+        values = self._values(variants).astype(np.float32)
+        values[:, MISSING] = self.minor_mean[sets, variants] if missing is None else missing
+        return values
+
+    def rows(self, variants: np.ndarray, values: np.ndarray, n_samples: int) -> np.ndarray:
+        """x in every sample, from their `values`; float32."""
+        return decode_rows(self.genotypes.view(np.uint64), variants, values, n_samples)
 
 
 class VariantBatch(Batch):
@@ -102,10 +117,10 @@ class VariantBatch(Batch):
         products = [backend.dot(on_device, tables**power, columns.digits) for columns, power in self._powers.items()]
         if may_lack and not self._sparse:
             uncalled = backend.to_device(backend.xp.broadcast_to(uncalled, tables.shape))
-            products += [backend.dot(on_device, uncalled, columns.digits) for columns in self._powers]
+            products += [backend.dot(on_device, uncalled, columns.digits) for columns in bundle.all]
         counts, *products = backend.all_to_host([counts, *products])
         self._products = dict(zip(self._powers, products, strict=False))
-        self._missing = dict(zip(self._powers, products[len(self._powers) :], strict=False))
+        self._missing = dict(zip(bundle.all, products[len(self._powers) :], strict=False))
 
         hom, het = counts[..., HOM_ALT], counts[..., HET]
         self._count_alleles(sets, sets.sizes - counts[..., MISSING], 2 * hom + het, het)
@@ -116,20 +131,18 @@ class VariantBatch(Batch):
 
     def dot(self, columns: Columns) -> np.ndarray:
         product = self._products[columns]
-        missing = self._sparse.dot(columns.by_sample, len(product)) if self._sparse else self._missing.get(columns)
+        missing = self.dot_missing(columns)
         if missing is None:
             return product
         return product + missing * (self.minor_mean ** self._powers[columns])[columns.set_of_row]
 
-    def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
-        plain, mirrored, _ = self._tables.astype(np.float64)
-        values: np.ndarray = np.where(self.flipped[variants, None], mirrored, plain)
-        values[:, MISSING] = self.minor_mean[sets, variants]
-        return values
+    def dot_missing(self, columns: Columns) -> np.ndarray | None:
+        if self._sparse and columns not in self._missing:
+            self._missing[columns] = self._sparse.dot(columns.by_sample, len(columns.set_of_row))
+        return self._missing.get(columns)
 
-    def row(self, variant: int, values: np.ndarray, n_samples: int) -> np.ndarray:
-        [calls] = unpack(self.genotypes[variant : variant + 1], n_samples)
-        return values[[HOM_REF, HET, HOM_ALT, MISSING]][calls]
+    def _values(self, variants: np.ndarray) -> np.ndarray:
+        return self._tables[self.flipped[variants].astype(np.intp)]
 
 
 class DosageBatch(Batch):
@@ -145,7 +158,8 @@ class DosageBatch(Batch):
         masks = sets.columns.words.words
         is_recoded = sets.coding.mode != "additive"
         self.genotypes = _recoded(dosages, sets.coding.mode) if is_recoded else dosages.levels
-        wanted = {"coded": backend.dot_words(backend.to_device(self.genotypes), planes, bundle.words, bundle.n_squared)}
+        words = bundle.words if self._has_missing_plane else bundle.words[: bundle.n_multiplied]
+        wanted = {"coded": backend.dot_words(backend.to_device(self.genotypes), planes, words, bundle.n_squared)}
         if is_recoded:
             wanted["alt"] = backend.dot_words(backend.to_device(dosages.levels), planes, masks)
         if dosages.hets.dtype == np.int16:  # otherwise the reader has summed them
@@ -193,14 +207,14 @@ class DosageBatch(Batch):
         # Rounding a column with few values shifts its sum, and that is undone at the mean.
         return product + (missing + (columns.total - total)[:, None]) * mean
 
-    def values(self, sets: np.ndarray, variants: np.ndarray) -> np.ndarray:
-        at_zero = np.where(self.flipped[variants], self.top, 0)
-        return np.stack([at_zero, self.minor_mean[sets, variants], at_zero + 2 * self.sign[variants]], axis=1)
+    def dot_missing(self, columns: Columns) -> np.ndarray | None:
+        if self._has_missing_plane:
+            return self._sums(columns, self._products[:, self._bundle.rows[columns]])[0]
+        return self._sparse.dot(columns.by_sample, len(columns.set_of_row)) if self._sparse else None
 
-    def row(self, variant: int, values: np.ndarray, n_samples: int) -> np.ndarray:
-        at_zero, missing, at_two = values
-        levels = self.genotypes[variant, :n_samples]
-        return np.where(levels < 0, missing, at_zero + (at_two - at_zero) / (2 * LEVEL) * levels)
+    def _values(self, variants: np.ndarray) -> np.ndarray:
+        at_zero = np.where(self.flipped[variants], self.top, 0)
+        return np.stack([at_zero, at_zero, at_zero + 2 * self.sign[variants]], axis=1)
 
 
 def _recoded(dosages: Dosages, coding: str) -> np.ndarray:

@@ -89,16 +89,26 @@ class Bundle:
     """
 
     def __init__(
-        self, backend: Backend, sets: SampleSets, plain: Sequence[Columns], squared: Sequence[Columns] = ()
+        self,
+        backend: Backend,
+        sets: SampleSets,
+        plain: Sequence[Columns],
+        squared: Sequence[Columns] = (),
+        uncalled: Sequence[Columns] = (),
     ) -> None:
-        """`plain` are multiplied by the variants, and `squared` by their squares."""
+        """`plain` are multiplied by the variants, and `squared` by their squares.
+
+        `uncalled` are only summed over the missing calls, and cost nothing where there are none.
+        """
         self.sets = sets
         self.powers = dict.fromkeys(squared, 2) | dict.fromkeys(plain, 1)
+        self.all = [*self.powers, *uncalled]
         if sets.coding.dosages:
-            members = [sets.columns, *self.powers]
+            members = [sets.columns, *self.all]
             edges = np.cumsum([0, *(len(columns.words.words) for columns in members)]).tolist()
             self.rows = {columns: slice(*run) for columns, run in zip(members, pairwise(edges), strict=True)}
             self.n_squared = edges[1 + len(squared)]
+            self.n_multiplied = edges[1 + len(self.powers)]
             self.words = backend.empty((edges[-1], sets.masks_as_words.shape[1]), np.int16)
             for columns, rows in self.rows.items():
                 self.words[rows] = columns.words.words

@@ -5,29 +5,31 @@ With p the null model's probabilities, W = p (1 - p), and x the variant adjusted
     z = x'(y - p) / sqrt(ratio * x'Wx)        beta = x'(y - p) / x'Wx        standard error = beta / z
 
 Where the tail is corrected, or the effect is clear, beta is Firth's estimate instead. That of `tails` has one
-parameter. A variant that moves the null model too far for it gets the full fit of `firth`.
+parameter. A variant that moves the null model too far for it gets the full fit of `firth`. Where calls are not missing
+at random, p and W are those of `called`.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from gwas_mpi.assoc.base import AssociationTest
 from gwas_mpi.assoc.batch import Batch, WeightedAdjustment, batch_of
+from gwas_mpi.assoc.called import CallScreen, refit
 from gwas_mpi.assoc.columns import Bundle, Columns
 from gwas_mpi.assoc.firth import FirthFit, fit_firth
+from gwas_mpi.assoc.host import SampleNull
 from gwas_mpi.assoc.results import Associations
-from gwas_mpi.assoc.tails import NullSamples, TailTests, correct_tails
+from gwas_mpi.assoc.tails import TailTests, correct_tails
 from gwas_mpi.backend.dosages import Dosages
-from gwas_mpi.backend.layout import Array
-from gwas_mpi.core.covariates import orthonormal_basis, transformed, with_intercept
+from gwas_mpi.core.covariates import transformed
+from gwas_mpi.core.distributions import NOMINAL_Z
 from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.schema import Kind, Schema
 from gwas_mpi.core.traits import Trait
 
-_NOMINAL_Z = 1.959964
-"""p = 0.05. Nobody acts on a weaker result, so its tail is left as it is."""
 _RARE = 0.05
 """Below this share of carriers or of cases, a score is skewed."""
 _LITTLE_INFORMATION = 50
@@ -42,6 +44,31 @@ _NO_INFORMATION = 1e-6
 """Carriers that the covariates separate have no weight, and leave only rounding errors."""
 
 
+@dataclass(frozen=True)
+class _Table:
+    """A batch's tests as they stand; [n_traits, n_variants]."""
+
+    sd_ratio: np.ndarray
+    rarest: np.ndarray
+    """The least of the shares of carriers, others, cases and controls."""
+    beta: np.ndarray
+    error: np.ndarray
+    test: np.ndarray
+    is_skewed: np.ndarray
+    """Whether the normal tail is in doubt."""
+
+    def set_scores(self, cells: tuple, scores: np.ndarray, information: np.ndarray) -> np.ndarray:
+        """Enters the score test of these cells, and marks those that need Firth's fit."""
+        information = np.where(information > _NO_INFORMATION, information, np.nan)
+        self.beta[cells] = scores / information
+        self.error[cells] = self.sd_ratio[cells] / np.sqrt(information)
+        self.test[cells] = np.where(np.isnan(information), b"NA", b"score")
+        z = np.abs(self.beta[cells] / self.error[cells])
+        is_skewed = (self.rarest[cells] < _RARE) | (information < _LITTLE_INFORMATION) | (z > _FAR_Z)
+        self.is_skewed[cells] = is_skewed & (z > NOMINAL_Z)
+        return self.is_skewed[cells] | (z > _CLEAR_Z)
+
+
 class LogisticTest(AssociationTest):
     schema: ClassVar[Schema] = {"n_cases": Kind.COUNT, "n_controls": Kind.COUNT, "test": Kind.TEXT}
 
@@ -54,16 +81,6 @@ class LogisticTest(AssociationTest):
         """The set of each trait's cases."""
         return self.sets.index[len(self._set_of) :]
 
-    def set_covariates(self, covariates: Array) -> None:
-        super().set_covariates(covariates)
-        backend = self._backend
-        # The host corrects the tails, with one basis for all traits.
-        anyone = self._weights.any(axis=0)
-        shared = orthonormal_basis(with_intercept(backend.to_device(covariates)), anyone)
-        self._shared = NullSamples.of(backend.to_host(shared.astype(np.float32)))
-        shared *= anyone
-        self._bases_on_shared = [backend.to_host(basis @ shared.T) for basis in self._bases]
-
     def set_offsets(self, offsets: Sequence[LocoOffset]) -> None:
         backend = self._backend
         n_traits = len(offsets)
@@ -72,7 +89,8 @@ class LogisticTest(AssociationTest):
         risks, predictions = for_host = backend.empty((2, n_traits, n_samples), np.float32)
         weights, residuals = backend.empty((2, n_traits, n_samples), np.float32)
         rows = backend.xp.zeros((n_traits, size, n_samples), np.float32)
-        self._to_shared = np.zeros((n_traits, size, len(self._shared.basis)))
+        shared = self._shared()
+        self._to_shared = np.zeros((n_traits, size, len(shared.rows)))
 
         def fit(t: int) -> None:
             [null] = self._fit_some([t], offsets)
@@ -83,83 +101,106 @@ class LogisticTest(AssociationTest):
             basis = transformed(null.whitener, null.covariates)
             basis *= null.weights
             rows[t, : len(basis)] = basis
-            self._to_shared[t, : len(basis)] = null.whitener @ self._bases_on_shared[self._set_of[t]]
+            self._to_shared[t, : len(basis)] = null.whitener @ shared.of_set[self._set_of[t]]
 
         backend.map(fit, range(n_traits))
-        probabilities, self._predictions = backend.to_host(for_host)
-        self._null_samples = self._shared._replace(probabilities=probabilities)
-        self._total_weights = np.array([(p * (1 - p)).sum(dtype=float) for p in probabilities])
+        self._probabilities, self._predictions = backend.to_host(for_host)
         self._sd_ratio = np.sqrt([[offset.variance_ratio] for offset in offsets])
         self._adjust = WeightedAdjustment(backend, rows, weights, self._set_of, self._dosages)
         self._residuals = Columns(backend, residuals, self._set_of, n_slices=3, dosages=self._dosages)
+        self._needs_refit = CallScreen(backend, residuals, weights, self._set_of, self._dosages)
         self._bundle = Bundle(
-            backend, self.sets, plain=[self._adjust.covariates, self._residuals], squared=[self._adjust.weights]
+            backend,
+            self.sets,
+            plain=[self._adjust.covariates, self._residuals],
+            squared=[self._adjust.weights],
+            uncalled=[self._needs_refit.columns],
         )
 
-    def run(self, genotypes: np.ndarray | Dosages) -> Associations:
+    def run(self, genotypes: np.ndarray | Dosages, is_masked: np.ndarray | bool = False) -> Associations:
         batch = batch_of(self._backend, genotypes, self._bundle)
         loadings, information = self._adjust(batch)
-        information = np.where(information > _NO_INFORMATION, information, np.nan)
         scores = batch.dot(self._residuals)
-        beta = scores / information
-        error = self._sd_ratio / np.sqrt(information)
-        test = np.where(np.isnan(beta), b"NA", b"score")
         n_called = batch.called[self._set_of]
         n_cases = batch.called[self._cases_of]
-        case_share = n_cases / np.maximum(n_called, 1)
-        z = np.abs(beta / error)
-        needs_correction = self._needs_correction(batch, z, information, case_share)
+        shares = np.stack([batch.minor_mean[self._set_of] / batch.top, n_cases / np.maximum(n_called, 1)])
+        information[(n_cases == 0) | (n_cases == n_called)] = np.nan
+        table = _Table(
+            sd_ratio=np.broadcast_to(self._sd_ratio, scores.shape),
+            rarest=np.minimum(shares, 1 - shares).min(axis=0),
+            beta=np.empty(scores.shape),
+            error=np.empty(scores.shape),
+            test=np.empty(scores.shape, "S5"),
+            is_skewed=np.empty(scores.shape, bool),
+        )
+        needs_refit = (self._needs_refit(batch, self._residuals) | is_masked) & ~np.isnan(information)
+        needs_firth = table.set_scores(np.s_[:, :], scores, information) & ~needs_refit
         # By variant, so that a row of genotypes is read once for all its traits.
-        variant, trait = np.nonzero((needs_correction | (z > _CLEAR_Z)).T)
+        variant, trait = np.nonzero(needs_firth.T)
         if len(trait):
-            cells = (trait, variant)
             tests = TailTests(
+                probabilities=self._probabilities,
+                null=trait,
                 variant=variant,
-                trait=trait,
                 values=batch.values(self._set_of[trait], variant),
                 coefficients=(self._to_shared.swapaxes(1, 2) @ loadings)[trait, :, variant],
-                scores=scores[cells] / self._sd_ratio[trait, 0],
-                variances=information[cells],
+                scores=(scores / table.sd_ratio)[trait, variant],
+                variances=information[trait, variant],
             )
-            beta[cells], z[cells], test[cells] = self._correct(batch, tests, z[cells], needs_correction[cells])
-            error[cells] = np.abs(beta[cells]) / z[cells]
-        more = {"n_cases": n_cases, "n_controls": n_called - n_cases, "test": test}
-        return batch.results(self._set_of, beta, error, more=more)
+            self._correct(batch, table, trait, tests)
+        for t in np.flatnonzero(needs_refit.any(axis=1)).tolist():
+            self._test_in_called(batch, table, t, np.flatnonzero(needs_refit[t]))
+        more = {"n_cases": n_cases, "n_controls": n_called - n_cases, "test": table.test}
+        return batch.results(self._set_of, table.beta, table.error, more=more)
 
-    def _needs_correction(
-        self, batch: Batch, z: np.ndarray, information: np.ndarray, case_share: np.ndarray
-    ) -> np.ndarray:
-        frequency = batch.minor_mean[self._set_of] / batch.top
-        rarest = np.minimum(np.minimum(frequency, 1 - frequency), np.minimum(case_share, 1 - case_share))
-        is_skewed = (rarest < _RARE) | (information < _LITTLE_INFORMATION) | (z > _FAR_Z)
-        return is_skewed & (z > _NOMINAL_Z)
+    def _test_in_called(self, batch: Batch, table: _Table, trait: int, variants: np.ndarray) -> None:
+        null = SampleNull.of_risks(self._shared(), self.sets.masks[self._cases_of[trait]], self._probabilities[trait])
+        for fit in refit(batch, variants, self._set_of[trait], null):
+            own = table.set_scores((trait, fit.variants), fit.scores, fit.information)
+            if n_own := int(own.sum()):
+                tests = TailTests(
+                    probabilities=np.array([fit.null.probabilities]),
+                    null=np.zeros(n_own, np.intp),
+                    variant=fit.variants[own],
+                    values=fit.values[own],
+                    coefficients=fit.coefficients[own],
+                    scores=(fit.scores / table.sd_ratio[trait, fit.variants])[own],
+                    variances=fit.information[own],
+                )
+                self._correct(batch, table, np.full(n_own, trait), tests)
 
-    def _correct(
-        self, batch: Batch, tests: TailTests, score_z: np.ndarray, needs_correction: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Firth's estimate for each test, the |z| that has its p-value, and the name of that test."""
+    def _correct(self, batch: Batch, table: _Table, trait: np.ndarray, tests: TailTests) -> None:
+        """Gives each test Firth's estimate, and the corrected p-value if its score is skewed."""
+        cells = (trait, tests.variant)
         correction = self._options.correction
-        tails = correct_tails(batch.genotypes, tests, self._null_samples, correction)
-        sd_ratio = self._sd_ratio[tests.trait, 0]
+        tails = correct_tails(batch.genotypes, tests, self._shared(), correction)
+        sd_ratio = table.sd_ratio[cells]
+        is_skewed = table.is_skewed[cells]
+        score_z = np.abs(table.beta[cells] / table.error[cells])
         beta = sd_ratio * tails.estimate
-        is_clear = np.where(needs_correction, tails.chosen(correction)[0], score_z) > _CLEAR_Z
-        moves_null = tails.moved(tests, self._total_weights[tests.trait]) > _MOST_MOVED
-        for j in np.flatnonzero(is_clear & moves_null):
-            fit = self._fit_fully(batch, tests.variant[j], tests.trait[j], tests.values[j])
+        for j in np.flatnonzero(np.where(is_skewed, tails.chosen(correction)[0], score_z) > _CLEAR_Z).tolist():
+            risks = tests.probabilities[tests.null[j]]
+            total_weight = risks @ (1 - risks) * batch.called_share[self._set_of[trait[j]], tests.variant[j]]
+            if tails.moved(tests)[j] <= _MOST_MOVED * total_weight:
+                continue
+            [x] = batch.rows(tests.variant[j : j + 1], tests.values[j : j + 1], len(risks))
+            fit = self._fit_fully(x, trait[j], risks)
             if not fit.converged:
                 continue
             beta[j] = fit.estimate
             if tails.firth[j] > _FAR_Z:  # so a null variant's p-value does not depend on which fit it gets
                 tails.firth[j] = np.sqrt(fit.statistic) / sd_ratio[j]
         z, name = tails.chosen(correction)
-        return beta, np.where(needs_correction, z, score_z), np.where(needs_correction, name, b"score")
+        table.beta[cells] = beta
+        table.error[cells] = np.abs(beta) / np.where(is_skewed, z, score_z)
+        table.test[cells] = np.where(is_skewed, name, b"score")
 
-    def _fit_fully(self, batch: Batch, variant: int, trait: int, values: np.ndarray) -> FirthFit:
-        observed = self.sets.masks[self._set_of[trait]]
+    def _fit_fully(self, x: np.ndarray, trait: int, risks: np.ndarray) -> FirthFit:
+        used = self.sets.masks[self._set_of[trait]] & ~np.isnan(x)
         return fit_firth(
-            x=batch.row(variant, values, len(observed))[observed],
-            cases=self.sets.masks[self._cases_of[trait], observed],
-            covariates=self._null_samples.basis[:, observed],
-            offset=self._predictions[trait, observed],
-            risks=self._null_samples.probabilities[trait, observed],
+            x=x[used].astype(float),
+            cases=self.sets.masks[self._cases_of[trait], used],
+            covariates=self._shared().rows[:, used],
+            offset=self._predictions[trait, used],
+            risks=risks[used],
         )

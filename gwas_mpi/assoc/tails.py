@@ -16,7 +16,9 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from gwas_mpi.assoc.host import SharedBasis
 from gwas_mpi.backend.cpu.carriers import cumulant_terms
+from gwas_mpi.core.distributions import normal_deviates
 from gwas_mpi.jit import fast_kernel, kernel, parallel_kernel
 
 _FEW_EXPECTED = 5
@@ -30,26 +32,14 @@ _MAX_EXPONENT = 40.0
 """Beyond this t x, a sample's term of K is linear in it. Sixteen factors of e^40 still fit in a float64."""
 
 
-class NullSamples(NamedTuple):
-    """The traits' null models, in float32."""
-
-    probabilities: np.ndarray  # [n_traits, n_samples]
-    basis: np.ndarray  # [n_covariates, n_samples]: spans the covariates of every trait
-    by_sample: np.ndarray  # its transpose, which has a carrier's values together
-
-    @staticmethod
-    def of(basis: np.ndarray) -> "NullSamples":
-        """With no traits yet."""
-        return NullSamples(basis[:0], basis, np.ascontiguousarray(basis.T))
-
-
 class TailTests(NamedTuple):
-    """The tests to correct, each of one variant and one trait."""
+    """The tests to correct, each of one variant against one null model."""
 
+    probabilities: np.ndarray  # float32 [n_nulls, n_samples]
+    null: np.ndarray
     variant: np.ndarray
-    trait: np.ndarray
     values: np.ndarray  # [n, 3 or 4], from `Batch.values`
-    coefficients: np.ndarray  # [n, n_covariates]: of the variant's weighted regression on `NullSamples.basis`
+    coefficients: np.ndarray  # [n, n_covariates]: of the variant's weighted regression on the `SharedBasis`
     scores: np.ndarray
     variances: np.ndarray
 
@@ -62,13 +52,12 @@ class Tails(NamedTuple):
     firth: np.ndarray  # the |z| of the likelihood ratio
     saddlepoint: np.ndarray  # the |z| that has the saddlepoint's p-value; infinite where there is none
 
-    def moved(self, tests: TailTests, total_weights: np.ndarray) -> np.ndarray:
-        """How far each effect moves the null model, which the fit holds still: t U over the trait's sum of W.
+    def moved(self, tests: TailTests) -> np.ndarray:
+        """t U. Over the trait's sum of W, it says how far each effect moves the null model, which the fit holds still.
 
         It counts for more where little information is left at the estimate, as when no carrier is a case.
         """
-        share = np.abs(self.estimate * tests.scores) / total_weights
-        return share * np.maximum(tests.variances / self.information, 1)
+        return np.abs(self.estimate * tests.scores) * np.maximum(tests.variances / self.information, 1)
 
     def chosen(self, correction: str) -> tuple[np.ndarray, np.ndarray]:
         """The |z| that has each corrected p-value, and the name of that test."""
@@ -76,28 +65,27 @@ class Tails(NamedTuple):
         return np.where(by_saddlepoint, self.saddlepoint, self.firth), np.where(by_saddlepoint, b"spa", b"firth")
 
 
-def correct_tails(genotypes: np.ndarray, tests: TailTests, null: NullSamples, correction: str) -> Tails:
-    from scipy.special import log_ndtr, ndtri_exp
+def correct_tails(genotypes: np.ndarray, tests: TailTests, basis: SharedBasis, correction: str) -> Tails:
+    from scipy.special import log_ndtr
 
     out = np.full((len(tests.scores), 5), np.inf)
     needs_tails = (correction == "spa") | (tests.variances < _FEW_EXPECTED)
     _solve_all(
         words=genotypes.view(np.uint64),
-        places=np.stack([tests.variant, tests.trait], axis=1),
+        places=np.stack([tests.variant, tests.null], axis=1),
         values=np.ascontiguousarray(tests.values, np.float32),
         coefficients=np.ascontiguousarray(tests.coefficients, np.float32),
         scores=tests.scores,
         variances=tests.variances,
-        probabilities=null.probabilities,
-        basis=null.basis,
-        by_sample=null.by_sample,
+        probabilities=tests.probabilities,
+        basis=basis.rows,
+        by_sample=basis.by_sample,
         needs_tails=needs_tails,
         out=out,
     )
     estimate, statistic, near_tail, far_tail, information = out.T
     firth = np.sqrt(np.maximum(statistic, 1e-12))
-    log_p = np.minimum(np.logaddexp(log_ndtr(-near_tail), log_ndtr(-far_tail)), -1e-6)
-    saddlepoint = -ndtri_exp(log_p - np.log(2))
+    saddlepoint = normal_deviates(np.logaddexp(log_ndtr(-near_tail), log_ndtr(-far_tail)))
     return Tails(estimate, information, firth, np.where(np.isfinite(near_tail), saddlepoint, np.inf))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from gwas_mpi.assoc.base import AssociationOptions, AssociationTest
 from gwas_mpi.assoc.choice import TEST_OF
 from gwas_mpi.assoc.columns import GenotypeCoding
+from gwas_mpi.assoc.conditioning import ConditionedCalls
 from gwas_mpi.assoc.results import Associations
 from gwas_mpi.assoc.weighted import WeightedTest
 from gwas_mpi.backend.dosages import Dosages
@@ -20,7 +21,7 @@ from gwas_mpi.io.results.associations import LEAST_P, NativeLayout, ResultColumn
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.study.chunks import VariantChunk
 from gwas_mpi.study.dataset import Dataset
-from gwas_mpi.study.view import GroupView, Haploid
+from gwas_mpi.study.view import GroupView, Haploid, Stratum
 
 DROPPED = {
     "too rare": "under --min-mac or --min-maf",
@@ -66,6 +67,7 @@ class AssociationPass:
         self._names = names
         self._options = options
         self._layout = layout
+        self._is_read = is_read
         self._subset = SampleSubset(is_read)
         self._weights = None if dataset.weights is None else dataset.weights[is_read]
         self._traits = view.traits(names)
@@ -90,10 +92,11 @@ class AssociationPass:
                 blank = self._make_test(haploid)
             if is_new or view.n_components:
                 blank.set_covariates(view.covariates(stratum))
+                conditioned = self._conditioned_calls(stratum)
             test = copy.copy(blank)  # other threads may still be using the last
             test.set_offsets(view.offsets(self._names, stratum))
             self._backend.wait()
-            yield from (partial(self._test_chunk, test, chunk) for chunk in own)
+            yield from (partial(self._test_chunk, test, conditioned, chunk) for chunk in own)
 
     def _make_test(self, haploid: Haploid) -> AssociationTest:
         coding = GenotypeCoding(
@@ -106,10 +109,21 @@ class AssociationPass:
             return WeightedTest(self._backend, self._traits, options, self._weights, self._view.kinship())
         return self._test_class(self._backend, self._traits, options)
 
-    def _test_chunk(self, test: AssociationTest, chunk: VariantChunk) -> Tested:
+    def _conditioned_calls(self, stratum: Stratum) -> ConditionedCalls | None:
+        """If any variant of `--condition` lacks a call."""
+        used = np.any([trait.observed for trait in self._traits], axis=0)
+        missing = self._dataset.conditioned_missing[:, self._is_read] & used
+        if not missing.any():
+            return None
+        dosages = self._dataset.conditioned[:, self._is_read]
+        others = self._view.covariates(stratum, is_conditioned=False)
+        coding = GenotypeCoding(self._dataset.files.has_dosages, self._options.coding)
+        return ConditionedCalls(self._backend, dosages, missing, others, used, coding)
+
+    def _test_chunk(self, test: AssociationTest, conditioned: ConditionedCalls | None, chunk: VariantChunk) -> Tested:
         variants = chunk.read()
         with self._backend.own_stream():
-            found = Associations.join(list(self._test_pieces(test, variants.places)))
+            found = Associations.join(list(self._test_pieces(test, conditioned, variants.places)))
         columns = _columns(found)
         kept = np.ones(found.beta.shape, bool)
         dropped = []
@@ -128,19 +142,25 @@ class AssociationPass:
             return np.zeros(found.beta.shape, bool)
         return np.nan_to_num(found.info) < self._options.min_info
 
-    def _test_pieces(self, test: AssociationTest, places: np.ndarray) -> Iterator[Associations]:
+    def _test_pieces(
+        self, test: AssociationTest, conditioned: ConditionedCalls | None, places: np.ndarray
+    ) -> Iterator[Associations]:
         files = self._dataset.files
         read: Callable[..., np.ndarray | Dosages] = files.read
         size = max(_LEAST_CALLS, _CODE_BYTES // self._subset.row_bytes)
         if files.has_dosages:
-            is_tallied = self._subset.is_everyone and self._options.coding == "additive"
+            is_tallied = self._subset.is_everyone and self._options.coding == "additive" and not conditioned
             read = partial(files.read_dosages, masks=test.sets.masks_as_words if is_tallied else None)
             size = max(_LEAST_DOSAGES, _DOSAGE_CELLS // self._subset.n_samples // 4 * 4)
         if self._backend.card:
             size *= _LARGER_FOR_GPUS
+
+        def run(genotypes: np.ndarray | Dosages) -> Associations:
+            return test.run(*conditioned.mask(genotypes)) if conditioned else test.run(genotypes)
+
         for start in range(0, len(places), size):
             # The genotypes have no name here, so the next piece reuses their memory, which is in the cache.
-            yield test.run(read(places[start : start + size], self._subset, self._backend.staging))
+            yield run(read(places[start : start + size], self._subset, self._backend.staging))
 
 
 def _columns(found: Associations) -> ResultColumns:

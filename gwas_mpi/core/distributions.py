@@ -6,6 +6,9 @@ import numpy as np
 
 from gwas_mpi.jit import kernel
 
+NOMINAL_Z = 1.959964
+"""p = 0.05. Nobody acts on a weaker result, so its tail is not corrected."""
+
 
 @kernel
 def _normal(z: float) -> float:
@@ -29,7 +32,9 @@ def student_tails(t: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     out = np.empty(len(t))
     for i in range(len(t)):
         d = degrees[i]
-        if t[i] > 6:  # the incomplete beta function, as a series in d / t^2
+        if math.isinf(d):
+            out[i] = _normal(t[i])
+        elif t[i] > 6:  # the incomplete beta function, as a series in d / t^2
             w = d / t[i] ** 2
             a = d / 2
             series = 1.0
@@ -43,3 +48,10 @@ def student_tails(t: np.ndarray, degrees: np.ndarray) -> np.ndarray:
             shift = y + 3 - (((0.4 * y + 3.3) * y + 24) * y + 85.5) / (0.8 * y**2 + 100 + b)
             out[i] = _normal(math.sqrt(y) * (1 + shift / b))
     return out
+
+
+def normal_deviates(log_p: np.ndarray) -> np.ndarray:
+    """The |z| that has each two-sided p-value, given as its natural logarithm. It is never quite 0."""
+    from scipy.special import ndtri_exp
+
+    return -ndtri_exp(np.minimum(log_p, -1e-6) - np.log(2))

@@ -68,6 +68,7 @@ class Dataset:
         self.covariate_names: list[str] = []
         self.conditioned = self.covariates
         """The dosages of the variants of `--condition`."""
+        self.conditioned_missing = np.zeros(self.conditioned.shape, bool)
         self._tabled: dict[str, Trait] = {}
         self._x_spellings: Collection[str] = ()
 
@@ -85,7 +86,7 @@ class Dataset:
         """Collective: the variants to test, in order, without ever holding them all; and the counts on the way."""
         listing = list_tested(self.session, self.files, VariantFilter(self._filters, options), options, layout)
         self._note_spellings(listing.spellings)
-        self.conditioned = listing.conditioned_dosages(self.files, self.allowed)
+        self.conditioned, self.conditioned_missing = listing.conditioned_dosages(self.files, self.allowed)
         return listing.chunks, listing.counts
 
     def _note_spellings(self, spellings: Sequence[str]) -> None:

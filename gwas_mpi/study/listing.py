@@ -33,16 +33,16 @@ class Listing:
     """Of all the files' chromosomes."""
     conditioned: list[Located]
 
-    def conditioned_dosages(self, files: GenotypeFiles, allowed: np.ndarray) -> np.ndarray:
-        """[n, n_samples], with missing ones at the mean of the `allowed` samples."""
+    def conditioned_dosages(self, files: GenotypeFiles, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """[n, n_samples], with missing ones at the mean of the `allowed` samples; and which are missing."""
         n_samples = len(files.samples)
         if not self.conditioned:
-            return np.zeros((0, n_samples))
+            return np.zeros((0, n_samples)), np.zeros((0, n_samples), bool)
         everyone = SampleSubset(np.ones(n_samples, bool))
         levels = files.read_dosages(Located.join(self.conditioned).places, everyone).levels[:, :n_samples]
         called = (levels >= 0) & allowed
         mean = (levels * called).sum(axis=1, keepdims=True) / np.maximum(called.sum(axis=1, keepdims=True), 1)
-        return np.where(levels >= 0, levels, mean) / LEVEL
+        return np.where(levels >= 0, levels, mean) / LEVEL, levels < 0
 
 
 def list_tested(

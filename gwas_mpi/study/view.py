@@ -93,9 +93,9 @@ class GroupView:
             return male[self._keep]
         return np.ones(len(self._rows), bool) if haploid is Haploid.EVERYONE else None
 
-    def covariates(self, stratum: Stratum) -> Array:
+    def covariates(self, stratum: Stratum, is_conditioned: bool = True) -> Array:
         """The model's, the table's and those of `--condition`; the components without the segment; and on X, sex."""
-        parts = [self._shared]
+        parts = [self._shared if is_conditioned else self._shared[: len(self._shared) - len(self._dataset.conditioned)]]
         if self._stored and self.n_components:
             parts.append(self._from_stored(self._stored.loco_components[stratum.segment]))
         if stratum.haploid is Haploid.MALES:

@@ -1,7 +1,7 @@
-"""What the cumulant generating function of a binary trait's score needs of one variant; see `gwas_mpi.assoc.tails`.
+"""One variant, sample by sample, for the tests that need more than products; see `gwas_mpi.assoc.tails` and `skew`.
 
 A variant is its row of packed codes or of levels, as words; its value at each code, or at 0, missing and 2 LEVEL; and
-its loadings on the covariates.
+its loadings on the covariates. If the value of a missing call is NaN, the samples that lack a call are left out.
 """
 
 import numpy as np
@@ -40,7 +40,7 @@ def _carriers_of_codes(words: np.ndarray, dosages: np.ndarray, n: int, carriers:
             dosage = dosages[(words[w] >> np.uint64(i % 32 * 2)) & np.uint64(3)]
             carriers[count] = i
             x[count] = dosage
-            count += 1
+            count += not np.isnan(dosage)
             marks &= marks - one
     return count
 
@@ -94,7 +94,50 @@ def _adjust(variant: tuple, basis: np.ndarray, start: int, stop: int, scratch: n
         covariate = basis[c, start:]
         for i in range(len(x)):
             x[i] -= loading * covariate[i]
+    for i in range(len(x)):
+        x[i] = np.float32(0) if np.isnan(x[i]) else x[i]
     return x
+
+
+@kernel
+def decode_rows(words: np.ndarray, variants: np.ndarray, dosages: np.ndarray, n: int) -> np.ndarray:
+    """float32 [n_variants, n]: these of the rows of `words`, each with its own `dosages`."""
+    rows = np.empty((len(variants), -(-n // 16) * 16), np.float32)
+    for j in range(len(variants)):
+        _values(words[variants[j]], dosages[j], 0, rows[j])
+    return rows[:, :n]
+
+
+@kernel
+def adjusted_row(variant: tuple, basis: np.ndarray) -> np.ndarray:
+    """The adjusted variant in every sample."""
+    n = basis.shape[1]
+    scratch = np.empty(_RUN, np.float32)
+    x = np.empty(n)
+    for start in range(0, n, _RUN):
+        for i, value in enumerate(_adjust(variant, basis, start, min(start + _RUN, n), scratch)):
+            x[start + i] = value
+    return x
+
+
+@kernel
+def adjusted_carriers(variant: tuple, by_sample: np.ndarray) -> tuple[bool, np.ndarray, np.ndarray]:
+    """Whether the carriers are few; and if so, who they are and the adjusted variant in each."""
+    words, dosages, loadings = variant
+    n = len(by_sample)
+    carriers = np.empty(int(_SPARSE * n), np.int64)
+    x = np.empty(int(_SPARSE * n))
+    if len(dosages) == 4:
+        count = _carriers_of_codes(words, dosages, n, carriers, x)
+    else:
+        count = _carriers_of_levels(words, dosages, n, carriers, x)
+    for k in range(count):
+        row = by_sample[carriers[k]]
+        fit = np.float32(0)
+        for c in range(len(loadings)):
+            fit += loadings[c] * row[c]
+        x[k] -= fit
+    return count >= 0, carriers[: max(count, 0)], x[: max(count, 0)]
 
 
 @fast_kernel
@@ -125,28 +168,15 @@ def cumulant_terms(
     variant: tuple, null: tuple, score: float, variance: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """x and p of the samples that K sums one by one, and the cumulants of the rest."""
-    words, dosages, loadings = variant
     probabilities, basis, by_sample = null
     rest = np.zeros(5)
     n = len(probabilities)
-    carriers = np.empty(int(_SPARSE * n), np.int64)
-    x = np.empty(int(_SPARSE * n))
-    if len(dosages) == 4:
-        count = _carriers_of_codes(words, dosages, n, carriers, x)
-    else:
-        count = _carriers_of_levels(words, dosages, n, carriers, x)
-    if count >= 0:
-        x = x[:count]
-        p = np.empty(count)
+    are_few, carriers, x = adjusted_carriers(variant, by_sample)
+    if are_few:
+        p = np.empty(len(x))
         summed = 0.0
-        for k in range(count):
-            row = by_sample[carriers[k]]
-            fit = np.float32(0)
-            for c in range(len(loadings)):
-                fit += loadings[c] * row[c]
-            probability = probabilities[carriers[k]]
-            x[k] -= fit
-            p[k] = probability
+        for k in range(len(x)):
+            p[k] = probabilities[carriers[k]]
             summed += x[k] ** 2 * p[k] * (1 - p[k])
         rest[0] = max(variance - summed, 0.0)
         return x, p, rest
@@ -157,9 +187,5 @@ def cumulant_terms(
         largest = max(largest, _add_cumulants(run, probabilities[start:], rest))
     if (_OVERSHOOT * score / variance) ** 2 * np.int32(largest).view(np.float32) < _SERIES**2:
         return x[:0], x[:0], rest
-    x = np.empty(n)
     rest[:] = 0
-    for start in range(0, n, _RUN):
-        for i, value in enumerate(_adjust(variant, basis, start, min(start + _RUN, n), scratch)):
-            x[start + i] = value
-    return x, probabilities.astype(np.float64), rest
+    return adjusted_row(variant, basis), probabilities.astype(np.float64), rest
