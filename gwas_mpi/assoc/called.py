@@ -167,8 +167,10 @@ def _score(
     variances = information if null.variances is null.weights else (rows @ null.variances).astype(float)
     # Under the weights that least squares gives each sample: how many there are, their squares, and the expected ones.
     observed = null.weights > 0
-    by_sample = np.stack([null.weights, null.residual**2, null.variances]) / np.where(observed, null.weights, 1)
-    n_called, squares, expected = by_sample @ called.astype(np.float32).T
+    by_sample = np.array([null.weights, null.residual, null.variances], float)
+    by_sample[1] **= 2
+    by_sample /= np.where(observed, null.weights, 1)
+    n_called, squares, expected = by_sample @ called.T
     degrees_of_freedom = n_called - np.rint(ranks)
     dispersion = np.ones(len(scores))
     if null.probabilities is None:
