@@ -27,6 +27,9 @@ class AssociationOptions:
     """Or "spa": for a binary trait's tails."""
     exact: bool = False
     """Whether a quantitative trait gets the t-test of least squares, with the full model's residual variance."""
+    corrects_tails: bool = True
+    may_weight: bool = True
+    """Whether samples count by their residual variance, where that gains. If not, the score stays the plain one."""
 
 
 class AssociationTest(ABC):

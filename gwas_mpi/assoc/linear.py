@@ -9,7 +9,7 @@ variance, `called` leaves out the samples that lack a call, and `skew` corrects 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -101,7 +101,7 @@ class LinearTest(AssociationTest):
             members = np.flatnonzero(self._set_of == s).tolist()
             for t, variances in zip(members, relative_variances([nulls[t] for t in members]), strict=True):
                 if variances is not None:
-                    found[t] = weighting(nulls[t], variances)
+                    found[t] = weighting(nulls[t], variances, self._options.may_weight)
         return found
 
     def _on_host(self, trait: int) -> SampleNull:
@@ -146,7 +146,7 @@ class LinearTest(AssociationTest):
         z = found.scores / np.sqrt(variances)
         z[np.isnan(found.information)] = np.nan
         permuted = np.full(z.shape, np.inf)
-        is_skewed = self._is_skewed(np.abs(z), squares)
+        is_skewed = self._is_skewed(np.abs(z), squares) & self._options.corrects_tails
         for t in np.flatnonzero(is_skewed.any(axis=1)).tolist():
             own = np.flatnonzero(is_skewed[t])
             s = self._set_of[t]
@@ -159,7 +159,8 @@ class LinearTest(AssociationTest):
                 coefficients[is_refitted] = refitted[t][own[is_refitted]]
             deviates = self._permutations_of(t).deviates
             permuted[t, own] = deviates(batch.genotypes, own, values, coefficients, z[t, own], found.variances[t, own])
-        return self._results(batch, found, variances, np.abs(z), permuted)
+        results = self._results(batch, found, variances, np.abs(z), permuted)
+        return replace(results, inflation=found.variances * found.dispersion / squares)
 
     def _refit(self, batch: Batch, found: _Scores, trait: int, marked: np.ndarray) -> np.ndarray:
         """Scores the `marked` variants in their called samples. Returns their coefficients on the shared basis."""

@@ -51,6 +51,7 @@ class _Table:
     sd_ratio: np.ndarray
     rarest: np.ndarray
     """The least of the shares of carriers, others, cases and controls."""
+    information: np.ndarray
     beta: np.ndarray
     error: np.ndarray
     test: np.ndarray
@@ -60,6 +61,7 @@ class _Table:
     def set_scores(self, cells: tuple, scores: np.ndarray, information: np.ndarray) -> np.ndarray:
         """Enters the score test of these cells, and marks those that need Firth's fit."""
         information = np.where(information > _NO_INFORMATION, information, np.nan)
+        self.information[cells] = information
         self.beta[cells] = scores / information
         self.error[cells] = self.sd_ratio[cells] / np.sqrt(information)
         self.test[cells] = np.where(np.isnan(information), b"NA", b"score")
@@ -128,13 +130,14 @@ class LogisticTest(AssociationTest):
         table = _Table(
             sd_ratio=np.broadcast_to(self._sd_ratio, scores.shape),
             rarest=np.minimum(shares, 1 - shares).min(axis=0),
+            information=np.empty(scores.shape),
             beta=np.empty(scores.shape),
             error=np.empty(scores.shape),
             test=np.empty(scores.shape, "S5"),
             is_skewed=np.empty(scores.shape, bool),
         )
         needs_refit = (self._needs_refit(batch, self._residuals) | is_masked) & ~np.isnan(information)
-        needs_firth = table.set_scores(np.s_[:, :], scores, information) & ~needs_refit
+        needs_firth = table.set_scores(np.s_[:, :], scores, information) & ~needs_refit & self._options.corrects_tails
         # By variant, so that a row of genotypes is read once for all its traits.
         variant, trait = np.nonzero(needs_firth.T)
         if len(trait):
@@ -151,12 +154,14 @@ class LogisticTest(AssociationTest):
         for t in np.flatnonzero(needs_refit.any(axis=1)).tolist():
             self._test_in_called(batch, table, t, np.flatnonzero(needs_refit[t]))
         more = {"n_cases": n_cases, "n_controls": n_called - n_cases, "test": table.test}
-        return batch.results(self._set_of, table.beta, table.error, more=more)
+        return batch.results(
+            self._set_of, table.beta, table.error, inflation=table.information / information, more=more
+        )
 
     def _test_in_called(self, batch: Batch, table: _Table, trait: int, variants: np.ndarray) -> None:
         null = SampleNull.of_risks(self._shared(), self.sets.masks[self._cases_of[trait]], self._probabilities[trait])
         for fit in refit(batch, variants, self._set_of[trait], null):
-            own = table.set_scores((trait, fit.variants), fit.scores, fit.information)
+            own = table.set_scores((trait, fit.variants), fit.scores, fit.information) & self._options.corrects_tails
             if n_own := int(own.sum()):
                 tests = TailTests(
                     probabilities=np.array([fit.null.probabilities]),

@@ -25,6 +25,8 @@ class Associations:
     info: np.ndarray | None = None
     degrees_of_freedom: np.ndarray | None = None
     """Of beta / standard error, if that is Student's t and not normal."""
+    inflation: np.ndarray | None = None
+    """Of the score's variance, by unequal variances and missing calls; exactly 1 where neither was allowed for."""
     more: dict[str, np.ndarray] = field(default_factory=dict)
     """The columns of the test's own `schema`."""
 

@@ -40,7 +40,7 @@ class Weighting(NamedTuple):
     gram: np.ndarray  # of the trait's whole basis, under D
 
 
-def weighting(null: NullModel, variances: Array) -> Weighting:
+def weighting(null: NullModel, variances: Array, may_weight: bool) -> Weighting:
     """From the trait's `relative_variances`."""
     xp = namespace(variances)
     observed = null.weights
@@ -49,7 +49,8 @@ def weighting(null: NullModel, variances: Array) -> Weighting:
     sums = xp.stack([observed.sum(), weights.sum(), weights @ weights, weights.max()])
     n_observed, total, squares, largest = on_host(sums).tolist()
     spread = n_observed * squares / total**2 - 1
-    if largest > _MOST_WEIGHT or abs(null.offset.variance_ratio - 1) * spread > _MOST_MISCALIBRATION:
+    miscalibration = abs(null.offset.variance_ratio - 1) * spread
+    if not may_weight or largest > _MOST_WEIGHT or miscalibration > _MOST_MISCALIBRATION:
         return Weighting(False, null.scaled_residual, observed * variances, weighted_gram(basis, observed * variances))
     gram = weighted_gram(basis, weights)
     coefficients = np.linalg.solve(gram, on_host(basis @ (weights * null.scaled_residual)))

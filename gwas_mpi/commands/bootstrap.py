@@ -26,6 +26,7 @@ def bootstrap(session: Session, call: Call, options: Resampling, batching: Batch
 
 
 def _resample(job: TraitJob, options: Resampling, batch: int | None) -> Failure | None:
+    job = job.with_fair_penalties()
     fit = Fit(lambdas=[options.lambda_]) if options.lambda_ else Fit(max_active=options.max_active or _USUAL_ACTIVE)
     with job.session.progress.stage("Fitting the lasso"):
         [path] = solve(job.subject.regression, [fit])

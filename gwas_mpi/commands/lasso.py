@@ -52,6 +52,7 @@ def lasso(session: Session, call: Call, options: LassoPath) -> LassoResult:
 
 
 def _fit_path(job: TraitJob, options: LassoPath) -> Failure | None:
+    job = job.with_fair_penalties()
     session = job.session
     subject = job.subject
     validation = None

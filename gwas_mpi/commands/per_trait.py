@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from gwas_mpi.backend.selfcheck import verify
 from gwas_mpi.checkpoints import Checkpoints
 from gwas_mpi.commands.base import Call
 from gwas_mpi.commands.frames import TraitTables
+from gwas_mpi.commands.rescoring import with_fair_penalties
 from gwas_mpi.core.kinship import Kinship
 from gwas_mpi.core.records import Cause, Count, Failure
 from gwas_mpi.core.traits import Trait
@@ -34,7 +35,7 @@ from gwas_mpi.runtime.snapshots import StoredCheckpoints
 from gwas_mpi.study.dataset import Dataset
 from gwas_mpi.study.genomes import GenomeSource, Loaded
 from gwas_mpi.study.relatedness import find_relatedness
-from gwas_mpi.study.view import GroupView
+from gwas_mpi.study.view import GroupView, Stratum
 
 log = logging.getLogger(__name__)
 _ROWS = 2**16
@@ -78,6 +79,12 @@ class TraitJob:
     def variants(self) -> Variants:
         """Of the files."""
         return self.dataset.files.variants
+
+    def with_fair_penalties(self, corrects_tails: bool = False) -> "TraitJob":
+        """Collective; see `rescoring`."""
+        null = self.view.null_model(self.subject.trait, Stratum(), self.components)
+        regression = with_fair_penalties(self.subject.regression, null, corrects_tails)
+        return replace(self, subject=replace(self.subject, regression=regression))
 
     def replicates(self, routine: Routine, count: int, batch: int | None, width: int = 1) -> list[Result]:
         """The results of all. An array task does its share, and then leaves the rest of the analysis to `merge`."""

@@ -12,9 +12,10 @@ import numpy as np
 from gwas_mpi.commands.base import Call, command
 from gwas_mpi.commands.frames import TraitTables
 from gwas_mpi.commands.per_trait import PerTrait, TraitJob
+from gwas_mpi.commands.rescoring import in_doubt, rescore
 from gwas_mpi.core.records import Cause, Failure
 from gwas_mpi.errors import GwasError
-from gwas_mpi.montecarlo.permutation import ALPHAS, Permutation, Segment, adjusted_p_values, thresholds
+from gwas_mpi.montecarlo.permutation import ALPHAS, Permutation, Segment, adjusted_p_values, entry_lambdas, thresholds
 from gwas_mpi.options.penalised import Ancestry, Batching, Candidates, Permuting, Relatives, TablesOrModel
 from gwas_mpi.study.view import Stratum
 
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 SUFFIXES = TABLE, NULL, THRESHOLDS = (".permute.tsv.gz", ".permute.null.tsv", ".permute.thresholds.tsv")
 _DENSE_SHARE, _DENSE_SIZE = 0.1, 20
 """A family with more than this share of the samples, and more members than this, leaves little to exchange."""
+_SAME_Z = 1e-3
+"""A z that step 2 moves by less is left as it is, so that it still ties with the permutations that equal it."""
 _ROUNDING = 1e-9
 """Lets a p-value that is exactly alpha pass."""
 
@@ -69,6 +72,19 @@ def _segments(job: TraitJob, by_score: bool) -> list[Segment]:
     ]
 
 
+def _score_tests(job: TraitJob, permutation: Permutation, segments: list[Segment]) -> np.ndarray:
+    """Permuting parts the residuals from their variances and missing calls, so the trait's z must allow for both."""
+    genome = job.subject.regression.genome
+    z = permutation.score_tests()
+    for segment, null in zip(segments, permutation.calibrated_nulls(), strict=True):
+        within = np.array(segment.within)
+        variants = within[in_doubt(genome, null)[within] & ~np.isnan(z[within])]
+        if len(variants):
+            rescored, _ = rescore(genome, null, variants, corrects_tails=False)
+            z[variants] = np.where(np.isclose(rescored, z[variants], _SAME_Z, _SAME_Z), z[variants], rescored)
+    return z
+
+
 def _permute(job: TraitJob, options: Permuting, batch: int | None) -> Failure | None:
     trait = job.subject.trait
     progress = job.session.progress
@@ -80,7 +96,7 @@ def _permute(job: TraitJob, options: Permuting, batch: int | None) -> Failure | 
         log.warning("%s: the samples are densely related, which only --model can fully allow for", trait.name)
     if by_score:
         with progress.stage("Testing variants"):
-            statistics = permutation.score_tests()
+            statistics = _score_tests(job, permutation, segments)
     with progress.stage("Permuting"):
         results = job.replicates(permutation.routine, options.replicates, batch, width=len(segments))
     maxima = np.array([result["maximum"] for result in results])
@@ -88,7 +104,7 @@ def _permute(job: TraitJob, options: Permuting, batch: int | None) -> Failure | 
         _write(job, options.statistic, statistics, adjusted_p_values(statistics, maxima), maxima)
         return None
     with progress.stage("Fitting the lasso"):
-        statistics, path = permutation.entry_lambdas(maxima)
+        statistics, path = entry_lambdas(job.with_fair_penalties().subject.regression, maxima)
     p_values = adjusted_p_values(statistics, maxima)
     if path.points and path.points[-1].lambda_ <= maxima.min():
         p_values = np.nan_to_num(p_values, nan=1)

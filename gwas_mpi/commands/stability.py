@@ -27,6 +27,8 @@ def stability(
 
 
 def _select(job: TraitJob, options: Subsampling, batch: int | None) -> Failure | None:
+    # The bound takes all noise variants to be selected equally often, so their tails must be alike too.
+    job = job.with_fair_penalties(corrects_tails=True)
     genome = job.subject.regression.genome
     in_pairs = options.sampling == "pairs"
     plan = plan_stability(options.max_active, len(genome), options.replicates, in_pairs, options.false_selections)

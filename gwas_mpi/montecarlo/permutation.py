@@ -1,7 +1,7 @@
 """Family-wise p-values from the largest statistic in the genome, under permutations of the null model's residuals."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from gwas_mpi.core.null_model import NullModel
 from gwas_mpi.montecarlo.driver import Replicate, TraitData
 from gwas_mpi.montecarlo.exchange import Exchange
 from gwas_mpi.montecarlo.scans import Scan
-from gwas_mpi.penalised.problem import Fit, Path
+from gwas_mpi.penalised.problem import Fit, Path, Regression
 from gwas_mpi.penalised.solver import solve
 
 ALPHAS = (0.1, 0.05, 0.01, 0.001)
@@ -48,6 +48,13 @@ class _Residuals:
         self.root_weights = np.sqrt(self.weights)
         self.residual = self.adjust(segment.null.residual)
 
+    @property
+    def calibrated(self) -> NullModel:
+        if self.segment.is_calibrated:
+            return self._null
+        ratio = float(self._kinship.variance_ratio(self.residual, np.ones(len(self.residual))))
+        return replace(self._null, offset=replace(self._null.offset, variance_ratio=ratio))
+
     def adjust(self, residual: np.ndarray) -> np.ndarray:
         return residual - self.weights * (self.basis @ residual @ self.basis)
 
@@ -73,13 +80,16 @@ class Permutation:
         self._scale: np.ndarray | None = None
         """[n_variants]: what turns a score into z; 0 for a variant that is not tested."""
 
+    def calibrated_nulls(self) -> list[NullModel]:
+        """Of the segments, each with the variance ratio of its scores."""
+        return [null.calibrated for null in self._nulls]
+
     def score_tests(self) -> np.ndarray:
         """Collective: each variant's z, or NaN. From now on, replicates give the largest |z|."""
         genome = self._subject.regression.genome
         found = np.zeros((2, len(genome)))
         for null in self._nulls:
-            ratio = null.segment.null.offset.variance_ratio if null.segment.is_calibrated else None
-            residual = null.residual / null.standard_error(null.residual, ratio)
+            residual = null.residual / null.standard_error(null.residual, null.calibrated.offset.variance_ratio)
             rows = np.vstack([residual, null.basis * null.weights])
             for place, sums in genome.moments(rows, null.weights, null.segment.within):
                 scores, loadings, squares = sums[0], sums[1:-1], sums[-1]
@@ -101,22 +111,22 @@ class Permutation:
         found = yield scans
         return {"maximum": max(best.scores.max(initial=0) for best in found)}
 
-    def entry_lambdas(self, maxima: np.ndarray) -> tuple[np.ndarray, Path]:
-        """Collective: the lambda by which each variant has entered the trait's path, or NaN.
 
-        The path runs down to the least of the null's `maxima`, in finer steps once it is among them.
-        """
-        regression = self._subject.regression
-        lambda_max = solve(regression, [Fit(lambdas=[1], relative=True)])[0].lambda_max
-        lambdas = [(1 - 1e-3) * lambda_max]  # just below it, so that the first variant has entered
-        while lambdas[-1] > max(maxima.min(), 1e-3 * lambda_max):
-            step = _COARSE_STEP if lambdas[-1] * _COARSE_STEP > maxima.max() else _FINE_STEP
-            lambdas.append(lambdas[-1] * step)
-        path = solve(regression, [Fit(lambdas=lambdas, max_active=_MAX_ENTRIES)])[0]
-        entry = np.full(len(regression.genome), np.nan)
-        for point in path.points[::-1]:
-            entry[point.variants] = point.lambda_
-        return entry, path
+def entry_lambdas(regression: Regression, maxima: np.ndarray) -> tuple[np.ndarray, Path]:
+    """Collective: the lambda by which each variant has entered the trait's path, or NaN.
+
+    The path runs down to the least of the null's `maxima`, in finer steps once it is among them.
+    """
+    lambda_max = solve(regression, [Fit(lambdas=[1], relative=True)])[0].lambda_max
+    lambdas = [(1 - 1e-3) * lambda_max]  # just below it, so that the first variant has entered
+    while lambdas[-1] > max(maxima.min(), 1e-3 * lambda_max):
+        step = _COARSE_STEP if lambdas[-1] * _COARSE_STEP > maxima.max() else _FINE_STEP
+        lambdas.append(lambdas[-1] * step)
+    path = solve(regression, [Fit(lambdas=lambdas, max_active=_MAX_ENTRIES)])[0]
+    entry = np.full(len(regression.genome), np.nan)
+    for point in path.points[::-1]:
+        entry[point.variants] = point.lambda_
+    return entry, path
 
 
 def adjusted_p_values(statistics: np.ndarray, maxima: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """All variants, standardised and sharded by whole groups, and the passes over them."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,6 +74,19 @@ class Genome:
 
     def __len__(self) -> int:
         return len(self.mean)
+
+    def with_penalty_factors(self, variants: np.ndarray, factors: np.ndarray) -> "Genome":
+        """A twin in which these variants are scaled down, which is to multiply their penalties."""
+        twin = copy.copy(self)
+        vars(twin).pop("_screened", None)
+        twin.scale = self.scale.copy()
+        twin.scale[variants] /= factors
+        return twin
+
+    def gradients(self, residual: np.ndarray) -> np.ndarray:
+        """Each standardised variant's product with a centred residual."""
+        products = self.genotypes.dot(self.backend.to_device(residual[None]), n_slices=3)
+        return self.ranks.concatenate(self.backend.to_host(products)[0]) * self.scale
 
     def values(self, variants: np.ndarray) -> np.ndarray:
         """[len(variants), 4]: the standardised value of each code."""

@@ -1,5 +1,6 @@
 """What the solver is asked, and what it answers."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -109,6 +110,12 @@ class Regression:
         self.transform = whitener(covariates, np.full(genome.n_samples, 1 / genome.n_samples))[0]
         self.basis = self.transform @ covariates
         """Orthogonal rows with a mean square of 1; the first is all ones."""
+
+    def on(self, genome: Genome) -> "Regression":
+        """The same trait and covariates, with another scaling of the same variants."""
+        twin = copy.copy(self)
+        twin.genome = genome
+        return twin
 
     @cached_property
     def basis_on_device(self) -> Array:
