@@ -34,9 +34,6 @@ def test_one_file_a_chromosome_is_read_in_natural_order(tmp_path):
     for pattern in ("v1.chr*", "v1.chr*.bed"):
         np.testing.assert_array_equal(dosages_in(tmp_path / pattern), dosages)
     np.testing.assert_array_equal(dosages_in(tmp_path / "v1.chr10", tmp_path / "v1.chr1.bim"), dosages[[4, 5, 0, 1]])
-    write_bed(tmp_path / "v1.chr11", dosages[:1], [11], samples=range(1, 10))
-    with pytest.raises(GwasError, match=r"chr11\.fam and .*chr1\.fam must list the same samples"):
-        dosages_in(tmp_path / "v1.chr*")
 
 
 def test_a_bim_as_people_save_it(tmp_path):

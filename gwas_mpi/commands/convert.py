@@ -34,7 +34,7 @@ def convert(session: Session, source: Genotypes, options: Converting) -> Path:
 
     with session.output.staging(step) as folder, session.progress.stage("Converting genotypes"):
         if session.ranks.rank == 0:
-            store.write_store(folder / store.NAME, files.samples, files.variants, runs())
+            store.write_store(folder / store.NAME, files.samples, files.variants, runs(), files.declared)
     return session.output.path / store.NAME
 
 

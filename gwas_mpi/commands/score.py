@@ -1,7 +1,7 @@
 """`score`: applies polygenic weights to a cohort."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,7 +101,7 @@ def _count_missing(session: Session, files: GenotypeFiles, index: np.ndarray) ->
 
 def _matched_weights(session: Session, matcher: AlleleMatcher, path: Path, files: GenotypeFiles) -> _Weights:
     variants, weights = pgs.read_weights(path)
-    match = matcher(variants)
+    match = matcher(replace(variants, chromosome_set=files.genome.chromosome_set))
     counts = [Count(f"weights in {path.name}", len(weights)), Count("matched", int(match.found.sum()))]
     doubtful = {
         "A/T and C/G variants left out, as the other SNPs are on both strands": match.n_unknown_strand,

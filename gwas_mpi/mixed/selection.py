@@ -18,8 +18,7 @@ half the rescaled matrix is at least half the trait's own in every direction, so
 MAX_SEGMENTS = 40
 """A segment is what one LOCO fit leaves out. Each costs a model a trait, so further chromosomes share segments."""
 _NOT_MODELLED = ("0", "Y", "XY", "MT", "PAR1", "PAR2")
-_NOT_HUMAN_AUTOSOMES = {*_NOT_MODELLED, "X", "24", "25", "26"}
-"""PLINK numbers Y, XY and MT from 24 to 26."""
+_NOT_AUTOSOMES = {*_NOT_MODELLED, "X"}
 _HLA_START, _HLA_END = 28_400_000, 33_500_000
 """On chromosome 6. The region's LD reaches beyond the blocks in which LD is measured."""
 
@@ -104,6 +103,6 @@ def select_variants(counts: np.ndarray, names: Sequence[str], chromosome: np.nda
 
 def in_hla(names: Sequence[str], chromosome: np.ndarray, position: np.ndarray) -> np.ndarray:
     """Which variants lie in the HLA region, if the genome has the 22 autosomes of a human one."""
-    if set(names) - _NOT_HUMAN_AUTOSOMES != {str(i + 1) for i in range(22)}:
+    if set(names) - _NOT_AUTOSOMES != {str(i + 1) for i in range(22)}:
         return np.zeros(len(position), bool)
     return (chromosome == list(names).index("6")) & (position >= _HLA_START) & (position <= _HLA_END)

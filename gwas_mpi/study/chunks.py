@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import fields
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from gwas_mpi.io.tables.variants import Located
 from gwas_mpi.parallel import Ranks
 
 _TEXT = ("chromosome", "rsid", "alt", "ref")
-_SCHEMA = pa.schema([(f.name, pa.large_string() if f.name in _TEXT else pa.int64()) for f in fields(Located)])
+_SCHEMA = pa.schema([(name, pa.large_string() if name in _TEXT else pa.int64()) for name in Located.column_names()])
 _GENOTYPES_A_CHUNK = 2**27
 _LEAST_VARIANTS, _MOST_VARIANTS = 1024, 4096
 """These size a chunk. Checkpoints are keyed by chunk number, so a change needs a new fingerprint for step 2."""
@@ -65,6 +64,7 @@ def list_chunks(
                 yield run.take(index[order])
 
     chunks = [chunk for own in ranks.allgather(_spill(chosen(), size, path)) for chunk in own]
+    files.refuse_overlaps(ranks)
     chunks.sort(key=lambda chunk: genome_order(label(chunk.chromosome)))
 
     def in_order() -> list[VariantChunk]:

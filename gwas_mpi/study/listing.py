@@ -14,7 +14,7 @@ from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results.associations import NativeLayout
-from gwas_mpi.io.tables import chromosomes
+from gwas_mpi.io.tables.chromosomes import HUMAN
 from gwas_mpi.io.tables.variants import Located
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.runtime.session import Session
@@ -29,8 +29,6 @@ MAX_CONDITIONED = 500
 class Listing:
     chunks: list[VariantChunk]
     counts: list[Count]
-    spellings: list[str]
-    """Of all the files' chromosomes."""
     conditioned: list[Located]
 
     def conditioned_dosages(self, files: GenotypeFiles, allowed: np.ndarray) -> np.ndarray:
@@ -51,10 +49,14 @@ def list_tested(
     """Collective."""
     if len(options.condition) > MAX_CONDITIONED:
         raise GwasError(f"--condition names {len(options.condition):,} variants; the limit is {MAX_CONDITIONED}")
+    # Only a listing of every file tells what the chromosomes are. The first is right for most cohorts.
+    choose.restart(files.declared or HUMAN)
     listing = _list_once(session, files, choose, options.condition, layout)
-    if chromosomes.has_more_autosomes({chromosomes.plain(name) for name in choose.spans}):
-        layout.check(choose.spans)
-        choose.restart(choose.spans)  # 23 is not X after all
+    genome = files.genome
+    if genome.chromosome_set != HUMAN:
+        layout.check(genome.spelling_of)
+    if genome.chromosome_set != HUMAN or genome.is_respelt:
+        choose.restart(genome.chromosome_set)
         listing = _list_once(session, files, choose, options.condition, layout)
     return listing
 
@@ -86,7 +88,7 @@ def _list_once(
         raise GwasError("--format ssf leaves no variants: it needs A, C, G and T, on human chromosomes")
     found = [run for own in ranks.allgather(conditioned) for run in own]
     _check_conditioned(condition, found, files)
-    return Listing(chunks, counts, list(choose.spans), found)
+    return Listing(chunks, counts, found)
 
 
 def _check_conditioned(names: Sequence[str], found: Sequence[Located], files: GenotypeFiles) -> None:

@@ -5,13 +5,14 @@ import os
 import sqlite3
 import struct
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from gwas_mpi.errors import GwasError
+from gwas_mpi.io.genotypes.cohort import SexedSamples
 from gwas_mpi.io.genotypes.source import MAX_SAMPLES
-from gwas_mpi.io.tables.samples import Samples, males
 from gwas_mpi.io.tables.text import first_line, read_columns
 
 log = logging.getLogger(__name__)
@@ -63,40 +64,80 @@ class Header:
         return Header(path, size, first_record, length, n_variants, n_samples, compression, layout, has_ids)
 
 
-def read_samples(header: Header, sample_file: Path | None) -> Samples:
+def read_samples(header: Header, sample_file: Path | None) -> SexedSamples:
     """From an Oxford .sample file if there is one, and else those in the BGEN."""
-    if sample_file:
-        names = [name.upper() for name in first_line(sample_file).split()]
-        has_fids = "ID_2" in names[1:2]
-        wanted = [0, 1 if has_fids else 0]
-        if "SEX" in names:
-            wanted.append(names.index("SEX"))
-        fid, iid, *sex = read_columns(sample_file, wanted, skip=1)
-        if fid[0].as_py() != "0" or len(iid) - 1 != header.n_samples:
-            raise GwasError(
-                f"{sample_file}: {len(iid) + 1:,} lines, but {header.path.name} needs a header, a line of types that "
-                f"starts with 0, and {header.n_samples:,} samples"
-            )
-        family = fid[1:].to_pylist() if has_fids else None
-        male = males(sex[0][1:]) if sex else None
-        return Samples(str(sample_file), iid[1:].to_pylist(), family, male)
-    if not header.has_ids:
+    if not sample_file and not header.has_ids:
         raise GwasError(f"{header.path} holds no sample IDs; name its .sample file with --sample")
+    own = _own_ids(header) if header.has_ids else None
+    if sample_file:
+        samples = _read_sample_file(header, sample_file)
+        if own:
+            _refuse_another_order(header, own, samples)
+        return samples
+    if not own:
+        raise GwasError(f"{header.path}: its sample IDs are damaged")
+    return SexedSamples(str(header.path), own, None)
+
+
+def _read_sample_file(header: Header, path: Path) -> SexedSamples:
+    names = [name.upper() for name in first_line(path).split()]
+    has_fids = "ID_2" in names[1:2]
+    wanted = [0, 1 if has_fids else 0]
+    if "SEX" in names:
+        wanted.append(names.index("SEX"))
+    fid, iid, *sex = read_columns(path, wanted, skip=1)
+    if fid[0].as_py() != "0" or len(iid) - 1 != header.n_samples:
+        raise GwasError(
+            f"{path}: {len(iid) + 1:,} lines, but {header.path.name} needs a header, a line of types that "
+            f"starts with 0, and {header.n_samples:,} samples"
+        )
+    return SexedSamples.of(path, iid[1:], fid[1:] if has_fids else None, sex[0][1:] if sex else None)
+
+
+def _refuse_another_order(header: Header, own: list[str], listed: SexedSamples) -> None:
+    """A .sample may rename the samples. But if most of its IDs are the BGEN's `own`, those must be in their places."""
+
+    def spellings() -> Iterator[list[str]]:
+        yield listed.iid
+        if listed.fid:
+            yield from (list(map(mark.join, zip(listed.fid, listed.iid, strict=True))) for mark in "_ ")
+            yield listed.fid
+
+    if own in spellings():
+        return
+    known = set(own)
+    for ids in spellings():
+        if 2 * len(known.intersection(ids)) < len(own):
+            continue
+        for row, (name, expected) in enumerate(zip(ids, own, strict=True)):
+            if name != expected and name in known:
+                raise GwasError(
+                    f"{listed.source} lists the samples of {header.path} in another order: its sample {row + 1} is "
+                    f"{name}, but the BGEN's is {expected}; give the .sample that was written with the BGEN, or none"
+                )
+        return
+
+
+def _own_ids(header: Header) -> list[str] | None:
+    """None if they are damaged."""
     with header.path.open("rb") as file:
         file.seek(4 + header.length)
         block = file.read(min(header.first_record - 4 - header.length, 8 + _ID_BYTES * header.n_samples))
-    try:
+    return _parse_ids(block, header.n_samples)
+
+
+@lru_cache(maxsize=1)  # each chromosome's file has the same
+def _parse_ids(block: bytes, n_samples: int) -> list[str] | None:
+    with suppress(struct.error, UnicodeDecodeError):
         ids = []
         at = 8
-        for _ in range(header.n_samples):
+        for _ in range(n_samples):
             start = at + 2
             at = start + _UINT16(block, at)[0]
             ids.append(block[start:at].decode())
-        if at <= len(block) and _UINT32(block, 4)[0] == header.n_samples:
-            return Samples(str(header.path), ids, None)
-    except (struct.error, UnicodeDecodeError):
-        pass
-    raise GwasError(f"{header.path}: its sample IDs are damaged")
+        if at <= len(block) and _UINT32(block, 4)[0] == n_samples:
+            return ids
+    return None
 
 
 def _parse(header: Header, handle: int, start: int) -> Entry:

@@ -1,8 +1,6 @@
 """One reader for a cohort's genotype files, whatever their format."""
 
-import glob
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -11,17 +9,23 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from gwas_mpi.backend.cpu import CpuBackend
 from gwas_mpi.backend.dosages import Dosages
-from gwas_mpi.backend.layout import Allocator, aligned_empty
-from gwas_mpi.errors import GwasError, few
+from gwas_mpi.backend.layout import Allocator, aligned_empty, pack, padded
+from gwas_mpi.errors import GwasError
 from gwas_mpi.io.genotypes.bed import BedFile
 from gwas_mpi.io.genotypes.bgen import BgenFile
+from gwas_mpi.io.genotypes.cohort import Cohort
+from gwas_mpi.io.genotypes.naming import genotype_paths
+from gwas_mpi.io.genotypes.overlaps import refuse_overlaps
 from gwas_mpi.io.genotypes.pgen import PgenFile
+from gwas_mpi.io.genotypes.ploidy import DoubledMales
+from gwas_mpi.io.genotypes.realigned import RealignedFile
 from gwas_mpi.io.genotypes.source import LISTED, MAX_SAMPLES, GenotypeFile
-from gwas_mpi.io.genotypes.store import NAME as STORE_NAME
 from gwas_mpi.io.genotypes.store import StoreFile
 from gwas_mpi.io.genotypes.subset import SampleSubset
-from gwas_mpi.io.tables.chromosomes import natural_order
+from gwas_mpi.io.genotypes.survey import Genome, Survey, note
+from gwas_mpi.io.tables.chromosomes import HUMAN, ChromosomeSet
 from gwas_mpi.io.tables.variants import Located
 from gwas_mpi.options.common import Genotypes
 from gwas_mpi.parallel import Ranks
@@ -32,12 +36,10 @@ _BATCH_BYTES = 2**24
 """Of packed rows in one of `batches`. More take more memory, and fewer calls."""
 _DOSAGE_RUN = 1024
 """Variants in one call of a reader, which may hold all their stored records at once."""
-_SUFFIXES = (".bed", ".h5", ".pgen", ".bgen")
-"""A prefix names the first of these that exists."""
 
 
 class GenotypeFiles:
-    """Files with the same samples, read as one. Each of `names` is a file, its prefix, or a glob of either.
+    """A cohort's files, read as one. Each of `names` is a file, its prefix, or a glob of either.
 
     Variants are named by their index in `variants`, or else by their `Located.places`, which needs no list of all.
     """
@@ -46,20 +48,27 @@ class GenotypeFiles:
         """`options` says how to read a BGEN."""
         sample_file, ref_last = (options.sample, options.ref_last) if options else (None, False)
         self.files: list[GenotypeFile] = []
-        for path in dict.fromkeys(path for name in names for path in _resolve(name)):
+        places = []
+        for path in genotype_paths(names):
             file = _open(path, sample_file, ref_last)
-            other = file.samples
-            first = self.files[0].samples if self.files else other
-            if (other.iid, other.fid) != (first.iid, first.fid):
-                raise GwasError(f"{other.source} and {first.source} must list the same samples in one order")
-            if len(other) > MAX_SAMPLES:
-                raise GwasError(f"{other.source}: {len(other):,} samples, but the limit is {MAX_SAMPLES:,}")
-            file.samples = first
+            if len(file.samples) > MAX_SAMPLES:
+                raise GwasError(f"{file.samples.source}: {len(file.samples):,} samples; the limit is {MAX_SAMPLES:,}")
+            if not self.files:
+                first = file.samples
+                cohort = Cohort(first)
+            places.append(cohort.add(file.samples))
+            if len(file.samples) == len(first):
+                file.samples = first  # a reader needs only their number, and each list of IDs is large
             self.files.append(file)
-        self.paths = list(dict.fromkeys(path for file in self.files for path in file.paths))
-        self.samples = self.files[0].samples
-        self.has_dosages = any(file.has_dosages for file in self.files)
         has_bgen = any(isinstance(file, BgenFile) for file in self.files)
+        self.samples = cohort.samples(places)
+        for number, place in enumerate(places):
+            if not isinstance(place, range) or len(place) < len(self.samples):
+                self.files[number] = RealignedFile(self.files[number], self.samples, np.asarray(place))
+        self.paths = list(dict.fromkeys(path for file in self.files for path in file.paths))
+        self.declared = _declared_set(self.files)
+        self._surveys: dict[int, Survey] = {}
+        self.has_dosages = any(file.has_dosages for file in self.files)
         self.settings = ["ref-last"] if ref_last and has_bgen else []
         """What decides the genotypes besides `paths`."""
 
@@ -68,17 +77,65 @@ class GenotypeFiles:
         return cls(options.geno, options)
 
     def listing(self, number: int) -> Iterator[Located]:
-        """The variants of one of the files, a bounded number at a time."""
+        """The variants of one of the files, a bounded number at a time.
+
+        Until the `genome` is known, chromosomes are as this file spells them.
+        """
         if "variants" in vars(self):
             low, high = np.searchsorted(self.variants.file.to_numpy(), [number, number + 1]).tolist()
             yield from (self.variants.take(slice(i, min(i + LISTED, high))) for i in range(low, high, LISTED))
             return
+        survey: Survey = {}
         for run in self.files[number].listing():
-            yield replace(run, file=pa.array(np.full(len(run), number)))
+            run = replace(run, file=pa.array(np.full(len(run), number)))
+            if number not in self._surveys:
+                note(survey, run, self.declared or HUMAN)
+            yield self._respelt(run) if "genome" in vars(self) else run
+        self._surveys.setdefault(number, survey)
+
+    def on_chromosomes(self, spellings: Collection[str]) -> Iterator[Located]:
+        """The variants of some chromosomes, as results spell them, a bounded number at a time."""
+        for number, survey in enumerate(self.genome.surveys):
+            if any(self.genome.spelt(name) in spellings for name in survey):
+                for run in self.listing(number):
+                    names, chromosome = run.spellings
+                    yield run.take(np.flatnonzero(np.array([name in spellings for name in names])[chromosome]))
 
     @cached_property
     def variants(self) -> Located:
-        return Located.join([run for number in range(len(self.files)) for run in self.listing(number)])
+        runs = [run for number in range(len(self.files)) for run in self.listing(number)]
+        self.refuse_overlaps(Ranks())
+        return self._respelt(Located.join(runs))
+
+    @cached_property
+    def genome(self) -> Genome:
+        """Lists any file that has not been listed yet."""
+        for number in set(range(len(self.files))) - self._surveys.keys():
+            for _ in self.listing(number):
+                pass
+        surveys = [self._surveys[number] for number in range(len(self.files))]
+        return Genome(surveys, self.declared, self.samples.male, self._count_as_stored)
+
+    def refuse_overlaps(self, ranks: Ranks) -> None:
+        """Collective, once each file has been listed on some rank. Stops if a variant is in two files."""
+        for theirs in ranks.allgather(dict(self._surveys)):
+            self._surveys |= theirs
+        genome = self.genome
+        ranks.on_first(lambda: refuse_overlaps(genome, self.listing, [file.paths[0] for file in self.files]))
+
+    def _respelt(self, run: Located) -> Located:
+        column = run.chromosome
+        if self.genome.is_respelt:
+            names, chromosome = run.spellings
+            column = pa.array(map(self.genome.spelt, names), pa.large_string()).take(chromosome)
+        return replace(run, chromosome=column, chromosome_set=self.genome.chromosome_set)
+
+    def _count_as_stored(self, places: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        n_samples = len(self.samples)
+        codes = aligned_empty((len(places), padded(n_samples) // 4), np.uint8)
+        for file, own, run in self._runs(places, len(places), as_stored=True):
+            file.read_codes(own, codes[run])
+        return CpuBackend().count_codes(codes, pack(np.broadcast_to(masks, (len(masks), n_samples))))
 
     def batches(
         self, index: np.ndarray, subset: SampleSubset, ranks: Ranks | None = None
@@ -90,13 +147,19 @@ class GenotypeFiles:
             stop = min(start + size, mine.stop)
             yield (stop - mine.start) / len(mine), index[start:stop]
 
-    def _runs(self, variants: np.ndarray, most: int) -> Iterator[tuple[GenotypeFile, np.ndarray, slice]]:
-        """Runs of at most `most` variants of one file: the file, their places, and where they are in `variants`."""
+    def _runs(
+        self, variants: np.ndarray, most: int, as_stored: bool = False
+    ) -> Iterator[tuple[GenotypeFile, np.ndarray, slice]]:
+        """Runs of at most `most` variants of one reader: the reader, their places, and where they are in `variants`."""
         places = variants if variants.dtype.names else self.variants.places[variants]
-        file_starts = np.flatnonzero(np.diff(places["file"])) + 1
-        edges = {*range(0, len(places), max(most, 1)), *file_starts, len(places)}
+        is_halved = np.zeros(len(places), bool) if as_stored else self.genome.is_halved(places)
+        reader_starts = np.flatnonzero(np.diff(places["file"]) | np.diff(is_halved)) + 1
+        edges = {*range(0, len(places), max(most, 1)), *reader_starts, len(places)}
         for start, stop in pairwise(sorted(edges)):
-            yield self.files[places["file"][start]], places[start:stop], slice(start, stop)
+            file = self.files[places["file"][start]]
+            if is_halved[start] and self.samples.male is not None:
+                file = DoubledMales(file, self.samples.male)
+            yield file, places[start:stop], slice(start, stop)
 
     def read(self, variants: np.ndarray, subset: SampleSubset, empty: Allocator = aligned_empty) -> np.ndarray:
         """Packed rows [n_variants, subset.row_bytes]. A dosage becomes the nearest hard call."""
@@ -159,28 +222,9 @@ def _open(path: Path, sample_file: Path | None, ref_last: bool) -> GenotypeFile:
     return StoreFile(path)
 
 
-def _resolve(name: str) -> list[Path]:
-    """The genotype files that `name` means: a file or its companion, a prefix, a glob, or a folder with a store."""
-    stem = name
-    companion = ""
-    if re.search(r"\.(bim|fam|pvar|psam|sample)$", name):
-        stem, _, companion = name.rpartition(".")
-    suffixes = {"pvar": [".pgen"], "psam": [".pgen"], "sample": [".bgen"]}.get(companion, _SUFFIXES)
-    candidates = [name] if Path(name).suffix in _SUFFIXES else []
-    candidates += [stem + suffix for suffix in suffixes]
-    for candidate in candidates:
-        if Path(candidate).is_file():
-            return [Path(candidate)]
-    for pattern in (name, *candidates):
-        matches = [Path(match) for match in sorted(glob.glob(pattern), key=natural_order)]  # noqa: PTH207
-        if found := [path for path in matches if path.suffix in _SUFFIXES]:
-            # The same genotypes in two formats are read once, as for a prefix.
-            preferred_last = sorted(found, key=lambda path: -_SUFFIXES.index(path.suffix))
-            chosen = {path.with_suffix(""): path for path in preferred_last}
-            return [path for path in found if chosen[path.with_suffix("")] == path]
-    if (Path(name) / STORE_NAME).is_file():
-        return [Path(name) / STORE_NAME]
-    for packed in (f"{stem}.bed.gz", name):
-        if packed.endswith(".bed.gz") and Path(packed).is_file():
-            raise GwasError(f"{packed}: a .bed must not be compressed; gunzip it, with its .bim and .fam")
-    raise GwasError(f"{name}: no genotype file found; give a file ending in {few(_SUFFIXES)}, or its prefix")
+def _declared_set(files: Sequence[GenotypeFile]) -> ChromosomeSet | None:
+    path_of = {file.chromosome_set: file.paths[0] for file in files if file.chromosome_set}
+    if len(path_of) > 1:
+        shown = " and ".join(f"{own.n_autosomes} in {path}" for own, path in path_of.items())
+        raise GwasError(f"the genotypes' ##chrSet lines give different numbers of autosomes: {shown}; correct one")
+    return next(iter(path_of), None)

@@ -29,7 +29,8 @@ class Format:
     @contextmanager
     def read(self, path: Path) -> Iterator[h5py.File]:
         try:
-            with h5py.File(path, locking=False) as file:
+            # With the default driver, HDF5 would share any handle that the user has open, and refuse its other flags.
+            with h5py.File(path, driver="stdio", locking=False) as file:
                 if file.attrs.get("format") != self.name:
                     raise GwasError(f"{path}: not a {self.name}")
                 if file.attrs["version"] > self.version:
@@ -42,10 +43,14 @@ class Format:
             raise GwasError(f"{path}: damaged, or not a {self.name} ({error})") from error
 
 
+def put_checked(group: h5py.Group, name: str, data: np.ndarray) -> None:
+    """With checksums that HDF5 verifies."""
+    group.create_dataset(name, data=data, fletcher32=len(data) > 0)
+
+
 def put_text(group: h5py.Group, name: str, values: Sequence[str]) -> None:
     """As UTF-8 bytes, each value ended by a newline; one long allele thus costs the others nothing."""
-    data = np.frombuffer("".join(f"{value}\n" for value in values).encode(), np.uint8)
-    group.create_dataset(name, data=data, fletcher32=len(data) > 0)
+    put_checked(group, name, np.frombuffer("".join(f"{value}\n" for value in values).encode(), np.uint8))
 
 
 def get_text(group: h5py.Group, name: str) -> list[str]:
@@ -69,7 +74,7 @@ def put_samples(group: h5py.Group, samples: Samples) -> None:
     put_text(group, "iid", samples.iid)
     put_text(group, "fid", samples.fid or [])
     if samples.male is not None:
-        group["male"] = samples.male
+        put_checked(group, "male", samples.male)
 
 
 def get_samples(group: h5py.Group, path: Path) -> Samples:

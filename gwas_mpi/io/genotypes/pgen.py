@@ -12,49 +12,47 @@ import numpy as np
 import pyarrow.compute as pc
 
 from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, LEVEL, MISSING
-from gwas_mpi.errors import GwasError, few
-from gwas_mpi.io.genotypes.bed import positions, read_fam
+from gwas_mpi.errors import GwasError
+from gwas_mpi.io.genotypes.plink_text import VariantList, companion, read_samples
 from gwas_mpi.io.genotypes.source import GenotypeFile
-from gwas_mpi.io.tables.samples import Samples, males
-from gwas_mpi.io.tables.text import column_runs, commented_header, read_columns
-from gwas_mpi.io.tables.variants import Located, Variants, one_for_each_alt
+from gwas_mpi.io.tables.variants import Located, one_for_each_alt
 from gwas_mpi.jit import kernel
 
 _BLOCK = 2**16
 """Variants in a block of the header."""
 _DOSAGE_BITS = 0x60
 """Of a variant's type, either of which says that it has dosages."""
+_MAGIC = b"\x6c\x1b"
+_OWN_HEADER, _INDEXED, _INDEX = 1, 2, 3
+"""The high bits of the mode, for records of variable width: in a whole .pgen, one with a .pgi, and that .pgi."""
 _opened = threading.local()
 """Each thread keeps one reader, for the file that it read last."""
 
 
 class PgenFile(GenotypeFile):
     def __init__(self, path: Path) -> None:
-        pvar = _companion(path, ".pvar", ".pvar.zst", ".bim")
-        psam = _companion(path, ".psam", ".fam")
-        self.paths = [path, pvar, psam]
-        self.samples = _read_psam(psam)
-        self._n_variants, n_samples, self.has_dosages = _read_header(path)
+        pvar = companion(path, ".pvar", ".bim")
+        psam = companion(path, ".psam", ".fam")
+        header = _file_with_header(path)
+        self.paths = list(dict.fromkeys([path, pvar, psam, header]))
+        self.samples = read_samples(psam, may_have_header=True)
+        self._variants = VariantList(pvar)
+        self.chromosome_set = self._variants.chromosome_set
+        self._n_variants, n_samples, self.has_dosages = _read_header(header)
         self.has_probabilities = not self.has_dosages
         if n_samples != len(self.samples):
             raise GwasError(f"{path} has {n_samples:,} samples, but {psam.name} lists {len(self.samples):,}")
         self._multiallelic: np.ndarray | None = None
 
     def listing(self) -> Iterator[Located]:
-        path, pvar, _ = self.paths
+        path, pvar, *_ = self.paths
         n_variants = 0
         multiallelic = []
-        header, n_lines = commented_header(pvar)
-        names = ("CHROM", "POS", "ID", "ALT", "REF")
-        if absent := [name for name in names if header and name not in header]:
-            raise GwasError(f"{pvar}: the header has no column {few(absent)}")
-        columns = [header.index(name) for name in names] if header else (0, 3, 1, 4, 5)
-        for chromosome, position, rsid, alt, ref in column_runs(pvar, columns, skip=n_lines):
-            records = Variants(chromosome, positions(position, pvar, n_variants), rsid, alt, ref)
-            variants, parent, place = one_for_each_alt(records, pc.split_pattern(alt, ","))
+        for n_before, records, failed in self._variants.runs():
+            variants, parent, place = one_for_each_alt(records, pc.split_pattern(records.alt, ","))
             n_alleles = 1 + np.bincount(parent)[parent]
-            yield Located.of(variants, record=n_variants + parent, size=n_alleles, allele=1 + place)
-            multiallelic.append(n_variants + parent[place > 0])
+            yield Located.of(variants, n_before + parent, size=n_alleles, allele=1 + place, failed=failed[parent])
+            multiallelic.append(n_before + parent[place > 0])
             n_variants += len(records)
         if n_variants != self._n_variants:
             raise GwasError(f"{path} has {self._n_variants:,} variants, but {pvar.name} lists {n_variants:,}")
@@ -106,32 +104,25 @@ class PgenFile(GenotypeFile):
         return n_missing > 0
 
 
-def _companion(path: Path, *suffixes: str) -> Path:
-    """The first that exists; or else the first, for the error that will name it."""
-    candidates = [path.with_suffix(suffix) for suffix in suffixes]
-    return next((candidate for candidate in candidates if candidate.exists()), candidates[0])
-
-
-def _read_psam(path: Path) -> Samples:
-    header, n_lines = commented_header(path)
-    if not header:
-        return read_fam(path)
-    if "IID" not in header:
-        raise GwasError(f"{path}: the header has no column IID")
-    names = [name for name in ("FID", "IID", "SEX") if name in header]
-    columns = read_columns(path, [header.index(name) for name in names], skip=n_lines)
-    found = dict(zip(names, columns, strict=True))
-    fid = found["FID"].to_pylist() if "FID" in found else None
-    return Samples(str(path), found["IID"].to_pylist(), fid, males(found.get("SEX")))
+def _file_with_header(path: Path) -> Path:
+    """A .pgen that was written in one pass keeps its header in a .pgen.pgi."""
+    with path.open("rb") as file:
+        magic, mode = struct.unpack("<2sB", file.read(3).ljust(3, b"\0"))
+    if magic != _MAGIC or mode >> 4 != _INDEXED:
+        return path
+    index = Path(f"{path}.pgi")
+    if not index.is_file():
+        raise GwasError(f"{index}: no such file, but {path.name} was written with it, and cannot be read without it")
+    return index
 
 
 def _read_header(path: Path) -> tuple[int, int, bool]:
     """The numbers of variants and samples, and whether any variant has dosages, which pgenlib does not tell."""
     with path.open("rb") as file:
         magic, mode, n_variants, n_samples, control = struct.unpack("<2sBIIB", file.read(12).ljust(12, b"\0"))
-        if magic != b"\x6c\x1b" or mode < 2:
+        if magic != _MAGIC or mode < 2:
             raise GwasError(f"{path}: not a PLINK 2 .pgen file; a .bed must keep that name")
-        has_variable_width = mode >> 4 == 1
+        has_variable_width = mode >> 4 in (_OWN_HEADER, _INDEX)
         if not has_variable_width:
             return n_variants, n_samples, mode > 2  # mode 2 is hard calls alone
         has_byte_types = control & 12 == 4  # shorter types have no room for the dosage bits

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, LEVEL, MISSING, padded
+from gwas_mpi.io.genotypes.cohort import SexedSamples
 from gwas_mpi.io.genotypes.rows import RowFile
-from gwas_mpi.io.tables.samples import Samples
+from gwas_mpi.io.tables.chromosomes import ChromosomeSet
 from gwas_mpi.io.tables.variants import Located
 from gwas_mpi.jit import kernel
 
@@ -26,7 +27,9 @@ class GenotypeFile(ABC):
     """A format overrides `read_codes`, `read_dosages` or both. Several threads may read at once."""
 
     paths: list[Path]
-    samples: Samples
+    samples: SexedSamples
+    chromosome_set: ChromosomeSet | None = None
+    """If the file declares its species'."""
     has_dosages = False
     has_probabilities = True
     """Whether the chance of a heterozygote is known, as it is for a hard call."""

@@ -1,39 +1,92 @@
-"""The names of chromosomes, in humans and in species with more of them."""
+"""The names of chromosomes, in humans and in other species."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import dataclass
 
 PSEUDOAUTOSOMAL = ("PAR1", "PAR2", "XY")
 """Parts of X that males have two copies of. PLINK 1 calls both XY."""
+_PARTS = {"X": PSEUDOAUTOSOMAL, "XY": PSEUDOAUTOSOMAL}
+_NUMBERED = ("X", "Y", "XY", "MT")
+"""PLINK numbers these in turn after the autosomes."""
 _AFTER_NUMBERS = ("PAR1", "X", "PAR2", "Y", "XY", "MT")
 """The order of the named chromosomes; PAR1 and PAR2 are the two ends of X."""
-_HUMAN_CODES = {"X": 23, "PAR1": 23, "PAR2": 23, "XY": 23, "25": 23, "Y": 24, "MT": 25, "26": 25}
-"""GWAS-SSF's. PLINK's own 25 and 26 are XY and MT."""
+_SSF_CODES = {"X": 23, "PAR1": 23, "PAR2": 23, "XY": 23, "Y": 24, "MT": 25}
+_NUCLEAR = [*map(str, range(1, 23)), "X", "Y"]
+_SYNONYMS = {
+    **{f"NC_{1 + i:06}": name for i, name in enumerate(_NUCLEAR)},  # RefSeq's GRCh37 and GRCh38
+    **{f"CM{663 + i:06}": name for i, name in enumerate(_NUCLEAR)},  # GenBank's
+    **{f"NC_{60925 + i:06}": name for i, name in enumerate(_NUCLEAR)},  # T2T-CHM13
+    **dict.fromkeys(("M", "0M", "MITO", "NC_012920", "NC_001807", "J01415"), "MT"),
+    **{"0X": "X", "0Y": "Y"},
+}
+"""Accessions are without their versions."""
 
 
 def plain(name: str) -> str:
-    """One name for `1`, `01` and `chr1`."""
-    name = name.upper().removeprefix("CHR")
-    if name.isdecimal():
-        return str(int(name))
-    return "MT" if name == "M" else name
+    """One name for `1`, `01`, `1.0`, `chr1` and `NC_000001.11`."""
+    name = re.sub(r"^CHR(OM(OSOME)?)?[_-]?(?=.)", "", name.upper())
+    if number := re.fullmatch(r"0*(\d+)(\.0)?", name):
+        return number[1]
+    return _SYNONYMS.get(re.sub(r"\.\d+$", "", name), name)
 
 
-def has_more_autosomes(names: Collection[str]) -> bool:
-    """Whether these `plain` names are of a species whose chromosome 23 is not X."""
-    return {"23", "X"} <= set(names) or any(name.isdecimal() and int(name) > 26 for name in names)
+@dataclass(frozen=True)
+class ChromosomeSet:
+    """Which numbers are autosomes in a species."""
+
+    n_autosomes: int | None
+    """None if it is only known that 23 is one. No number then stands for X, Y, XY or MT."""
+
+    @staticmethod
+    def guess(spellings: Collection[str]) -> "ChromosomeSet":
+        """From one cohort's names alone."""
+        names = set(map(plain, spellings))
+        return MORE_AUTOSOMES if {"23", "X"} <= names or has_high_numbers(names) else HUMAN
+
+    @property
+    def numbers(self) -> dict[str, str]:
+        """PLINK's number for each of X, Y, XY and MT."""
+        if self.n_autosomes is None:
+            return {}
+        return {name: str(number) for number, name in enumerate(_NUMBERED, self.n_autosomes + 1)}
+
+    def canonical(self, spelling: str) -> str:
+        """The `plain` name, with X, Y, XY and MT for their numbers."""
+        short = plain(spelling)
+        return next((name for name, number in self.numbers.items() if number == short), short)
+
+    def includes(self, asked: str, spelling: str) -> bool:
+        """Whether a user who asks for one chromosome means this one. X has its pseudoautosomal parts."""
+        whole = self.canonical(asked)
+        return self.canonical(spelling) in (whole, *_PARTS.get(whole, ()))
+
+    def find(self, spelling: str, known: Collection[str]) -> str | None:
+        """Which of the `plain` names `known` is meant, if any."""
+        name = self.canonical(spelling)
+        return next((guess for guess in (plain(spelling), name, self.numbers.get(name)) if guess in known), None)
+
+    def find_modelled(self, spelling: str, modelled: Collection[str]) -> str | None:
+        """The chromosome of a model to leave out for this one. The model's own files may have had other names."""
+        # Leaving out a wrong chromosome costs a little power, and keeping the right one in costs its signal.
+        may_be_human = not has_high_numbers(modelled)
+        species = MORE_AUTOSOMES if self == HUMAN and not may_be_human else self
+        guesses = [spelling, self.canonical(spelling)]
+        if may_be_human:
+            guesses.append(HUMAN.canonical(spelling))
+        if any(guess in PSEUDOAUTOSOMAL for guess in guesses):
+            guesses += ["XY", "X"]
+        return next(filter(None, (species.find(guess, modelled) for guess in guesses)), None)
 
 
-def canonical(spellings: Sequence[str]) -> list[str]:
-    """The `plain` names of one cohort's chromosomes, with X for 23 unless that is an autosome."""
-    names = [plain(name) for name in spellings]
-    return names if has_more_autosomes(names) else ["X" if name == "23" else name for name in names]
+HUMAN = ChromosomeSet(22)
+MORE_AUTOSOMES = ChromosomeSet(None)
+find = HUMAN.find
 
 
-def find(name: str, known: Collection[str]) -> str | None:
-    """Which of the names `known` is meant by `name`, if any."""
-    name = plain(name)
-    return next((guess for guess in (name, {"23": "X", "X": "23"}.get(name)) if guess in known), None)
+def has_high_numbers(names: Collection[str]) -> bool:
+    """Whether any of these `plain` names is a number past the last that PLINK gives a human chromosome."""
+    return any(name.isdecimal() and int(name) > int(HUMAN.numbers["MT"]) for name in names)
 
 
 def natural_order(name: str) -> list[str]:
@@ -54,6 +107,6 @@ def genome_order(name: str) -> tuple[int, list[str], str]:
 
 
 def human_code(name: str) -> int | None:
-    """1 to 25, or None for an unplaced variant or a scaffold."""
-    name = plain(name)
-    return _HUMAN_CODES.get(name) or (int(name) if name.isdecimal() and 1 <= int(name) <= 24 else None)
+    """GWAS-SSF's, from 1 to 25; or None for an unplaced variant or a scaffold."""
+    name = HUMAN.canonical(name)
+    return _SSF_CODES.get(name) or (int(name) if name in _NUCLEAR else None)

@@ -1,7 +1,7 @@
 """Variant descriptions, and where their genotypes lie."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Self
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gwas_mpi.io.tables.chromosomes import canonical
+from gwas_mpi.io.tables.chromosomes import ChromosomeSet
 
 PLACE = np.dtype([(name, np.int64) for name in ("file", "record", "size", "allele", "position")])
 """The columns of `Located` that a reader needs. With the position, it can check that it found the right record."""
@@ -24,22 +24,29 @@ class Variants:
     rsid: pa.Array
     alt: pa.Array
     ref: pa.Array
+    chromosome_set: ChromosomeSet | None = field(default=None, kw_only=True)
+    """The species' own, if more is known of it than these variants' names tell."""
+
+    @classmethod
+    def column_names(cls) -> list[str]:
+        return [own.name for own in fields(cls) if not own.kw_only]
 
     def __len__(self) -> int:
         return len(self.rsid)
 
     @property
     def columns(self) -> dict[str, pa.Array]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in self.column_names()}
 
     def take(self, index: np.ndarray | slice) -> Self:
         if isinstance(index, slice):
-            return type(self)(*(column[index] for column in self.columns.values()))
-        return type(self)(*(column.take(index) for column in self.columns.values()))
+            return replace(self, **{name: column[index] for name, column in self.columns.items()})
+        return replace(self, **{name: column.take(index) for name, column in self.columns.items()})
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(pa.concat_arrays([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+        columns = {name: pa.concat_arrays([getattr(part, name) for part in parts]) for name in cls.column_names()}
+        return replace(parts[0], **columns)
 
     @cached_property
     def spellings(self) -> tuple[list[str], np.ndarray]:
@@ -51,7 +58,7 @@ class Variants:
     def chromosomes(self) -> tuple[list[str], np.ndarray]:
         """The same for their canonical names."""
         spellings, spelling_of_variant = self.spellings
-        names = canonical(spellings)
+        names = list(map((self.chromosome_set or ChromosomeSet.guess(spellings)).canonical, spellings))
         place = {name: i for i, name in enumerate(dict.fromkeys(names))}
         place_of_spelling = np.array([place[name] for name in names], np.int32)
         return list(place), place_of_spelling[spelling_of_variant]
@@ -68,12 +75,19 @@ class Located(Variants):
     allele: pa.Array
     """Which of the record's alleles is counted, from 0."""
     file: pa.Array
+    failed: pa.Array
+    """1 if the FILTER column of its .pvar names a filter that it failed."""
 
     @classmethod
     def of(
-        cls, variants: Variants, record: np.ndarray, size: np.ndarray | int = 2, allele: np.ndarray | int = 1
+        cls,
+        variants: Variants,
+        record: np.ndarray,
+        size: np.ndarray | int = 2,
+        allele: np.ndarray | int = 1,
+        failed: np.ndarray | int = 0,
     ) -> Self:
-        numbers = (pa.array(np.full(len(variants), column, np.int64)) for column in (record, size, allele, 0))
+        numbers = (pa.array(np.full(len(variants), column, np.int64)) for column in (record, size, allele, 0, failed))
         return cls(*variants.columns.values(), *numbers)
 
     @cached_property
