@@ -14,7 +14,7 @@ import zstandard
 from bgen_files import certain, write_probabilities
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DOSAGE_OF_CODE, cli, read_bed, read_table, write_bed, z_scores
+from support import DOSAGE_OF_CODE, cli, read_bed, read_table, write_bed, write_table, z_scores
 from test_dosage_files import STEP, opened, read, write_pgen
 
 import gwas_mpi
@@ -127,8 +127,8 @@ def test_each_file_is_matched_by_id(tmp_path, n_samples, share, is_first, as_bge
     np.testing.assert_array_equal(read(files, keep)[::2], [expected] * 2)
 
 
-@pytest.mark.parametrize(("n_kept", "error"), [(1150, 0.15), (600, 0.4)])
-def test_a_file_with_fewer_samples_is_tested_as_it_is_alone(small, small_run, tmp_path, n_kept, error):
+@pytest.mark.parametrize("n_kept", [1150, 600])
+def test_a_file_with_fewer_samples_is_tested_as_it_is_alone(small, small_run, tmp_path, n_kept):
     dosages, chromosome = read_bed(small.geno[0])
     some = np.random.default_rng(0).permutation(1203)[:n_kept]
     rest = write_bed(tmp_path / "a", dosages[:50], chromosome[:50])
@@ -139,8 +139,19 @@ def test_a_file_with_fewer_samples_is_tested_as_it_is_alone(small, small_run, tm
     )
     for column in ("n", "effect_allele_frequency"):
         np.testing.assert_array_equal(read_table(together)[column][50:], read_table(alone)[column])
-    np.testing.assert_allclose(z_scores(together)[50:], z_scores(alone), atol=error)
+    np.testing.assert_allclose(z_scores(together)[50:], z_scores(alone), atol=1e-3)
     np.testing.assert_allclose(z_scores(together)[:50], z_scores(small_run.tables["Y1"])[:50], atol=1e-4)
+
+
+def test_a_trait_that_a_file_s_samples_lack_has_no_results_there(tmp_path):
+    rng = np.random.default_rng(0)
+    geno = [write_bed(tmp_path / "a", calls(3, 200), [1] * 3), write_bed(tmp_path / "b", calls(3, 100), ["Y"] * 3)]
+    is_absent = np.arange(200) >= 100
+    traits = {"all": rng.normal(size=200), "absent": np.where(is_absent, rng.integers(2, size=200), np.nan)}
+    pheno = write_table(tmp_path / "p", traits)
+    tables = gwas_mpi.test(geno=geno, pheno=pheno, no_model=True, out=tmp_path, **CPU).tables
+    assert np.isfinite(z_scores(tables["all"])).all()
+    assert np.isfinite(z_scores(tables["absent"])).tolist() == [True] * 3 + [False] * 3
 
 
 def test_variants_that_failed_a_filter_are_tested_but_not_modelled(small, tmp_path):

@@ -72,7 +72,6 @@ class Cohort:
         """Once all files are added. `places` are what `add` gave."""
         n_absent = [len(self._ids) - len(place) for place in places]
         if lacking := [f"{source} lacks {n:,}" for source, n in zip(self._sources, n_absent, strict=True) if n]:
-            message = "The genotype files are matched by ID, and a sample has missing calls in one that lacks it: %s"
-            log.warning(message, few(lacking))
+            log.warning("The genotype files have different samples, and are matched by ID: %s", few(lacking))
         male, female = (is_so if is_so.any() else None for is_so in self._said_by >= 0)
         return replace(self._ids, male=male, female=female)

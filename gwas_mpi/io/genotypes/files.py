@@ -62,8 +62,12 @@ class GenotypeFiles:
             self.files.append(file)
         has_bgen = any(isinstance(file, BgenFile) for file in self.files)
         self.samples = cohort.samples(places)
+        self.partial: dict[int, np.ndarray] = {}
+        """For the number of each file that lacks some of the `samples`, those that it has."""
         for number, place in enumerate(places):
-            if not isinstance(place, range) or len(place) < len(self.samples):
+            if len(place) < len(self.samples):
+                self.partial[number] = np.bincount(place, minlength=len(self.samples)) > 0
+            if not isinstance(place, range) or number in self.partial:
                 self.files[number] = RealignedFile(self.files[number], self.samples, np.asarray(place))
         self.paths = list(dict.fromkeys(path for file in self.files for path in file.paths))
         self.declared = _declared_set(self.files)

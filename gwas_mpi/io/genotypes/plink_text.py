@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.cohort import SexedSamples
 from gwas_mpi.io.tables.chromosomes import ChromosomeSet
-from gwas_mpi.io.tables.text import column_runs, commented_header, first_lines, first_unparsed, read_columns
+from gwas_mpi.io.tables.text import column_runs, commented_header, first_unparsed, lines_of, read_columns
 from gwas_mpi.io.tables.variants import Variants
 
 _NAMES = ("CHROM", "POS", "ID", "ALT", "REF")
@@ -19,6 +20,7 @@ _WITH_CENTIMORGANS, _WITHOUT_CENTIMORGANS = (0, 3, 1, 4, 5), (0, 2, 1, 3, 4)
 """Where those are in a file without a header."""
 _LINES_SEEN = 100
 """A file has no centimorgans only if none of this many lines has, so that one short line is reported as such."""
+_CHROMOSOME_SET = re.compile(r"##chrSet=<.*?[aA]utosome(?:Pair)?Ct=(\d{1,9})")
 _PASSED = r"(?i)^((PASS|\.|IMPUTED|(GENO)?TYPED(_ONLY)?);?)+$"
 """Minimac says under FILTER where a variant came from, which is no failure."""
 
@@ -35,11 +37,11 @@ class VariantList:
     def __init__(self, path: Path) -> None:
         self.path = path
         header, self._n_comments = commented_header(path)
-        lines = first_lines(path, self._n_comments + _LINES_SEEN)
-        declared = re.search(r"(?m)^##chrSet=<.*?[aA]utosome(?:Pair)?Ct=(\d{1,9})", "".join(lines[: self._n_comments]))
+        lines = list(islice(lines_of(path), self._n_comments + _LINES_SEEN))
+        declared = next(filter(None, map(_CHROMOSOME_SET.match, lines[: self._n_comments])), None)
         self.chromosome_set = ChromosomeSet(int(declared[1])) if declared else None
         if not header:
-            widths = {len(line.split()) for line in lines[self._n_comments :] if not line.isspace()}
+            widths = {len(line.split()) for line in lines[self._n_comments :] if line.strip()}
             self._columns = list(_WITHOUT_CENTIMORGANS if widths == {len(_NAMES)} else _WITH_CENTIMORGANS)
         elif absent := [name for name in _NAMES if name not in header]:
             raise GwasError(f"{path}: the header has no column {few(absent)}")
