@@ -17,7 +17,7 @@ from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results import pgs, writing
 from gwas_mpi.io.results.model_file import ModelReader
-from gwas_mpi.io.tables.chromosomes import HUMAN, plain
+from gwas_mpi.io.tables.chromosomes import HUMAN, genome_order, plain
 from gwas_mpi.io.tables.variants import Located, Variants
 from gwas_mpi.mixed.selection import modelled_variants
 from gwas_mpi.runtime.session import Session
@@ -47,23 +47,25 @@ def model_candidates(session: Session, variants: Located, kept: np.ndarray) -> n
 def refuse_renamed(model: ModelReader, files: GenotypeFiles, tested: Collection[str]) -> None:
     """`tested` are the chromosomes of `files` that will be tested, as results spell them."""
     species = files.genome.chromosome_set
-    found = {name: species.find_modelled(name, model.chromosomes) for name in files.genome.spelling_of.values()}
-    absent = [name for name in model.chromosomes if name not in found.values()]
-    last = max((int(name) for name in model.chromosomes if name.isdecimal()), default=0)
-    suspects = {
-        name: [other for other in absent if not _are_distinct(plain(name), other, last)]
-        for name in tested
-        if not found[name]
-    }
-    new = [name for name, others in suspects.items() if others or not _CHROMOSOME.fullmatch(plain(name))]
+    modelled = set(model.chromosomes)
+    found = {name: species.find_modelled(name, modelled) for name in files.genome.spelling_of.values()}
+    absent = sorted(modelled - set(found.values()), key=genome_order)
+    last = max((int(name) for name in modelled if name.isdecimal()), default=0)
+
+    def suspects(name: str, among: list[str]) -> Iterator[str]:
+        return (other for other in among if not _are_distinct(plain(name), other, last))
+
+    unmodelled = (name for name in tested if not found[name])
+    new = [name for name in unmodelled if not _CHROMOSOME.fullmatch(plain(name)) or any(suspects(name, absent))]
     if not new:
         return
     is_compared = False
     for variants in _model_variants(model):
-        _refuse_shared(variants, absent, files, new)
+        _refuse_shared(variants, set(absent), files, new)
         is_compared = True
-    for name in new:
-        if others := [other for other in suspects[name] if _is_doubtful(plain(name), other, is_compared)]:
+    absent = [name for name in absent if not _SCAFFOLD.search(name)]
+    for name in (name for name in new if not _SCAFFOLD.search(plain(name))):
+        if others := [other for other in suspects(name, absent) if _is_doubtful(plain(name), other, is_compared)]:
             raise GwasError(
                 f"{model.path} has no chromosome {name}, which may be its {few(others)} under another name, "
                 f"{_REMEDY}. If it is new, give --geno the model's chromosomes too, and choose it with --chr"
@@ -81,9 +83,7 @@ def _are_distinct(name: str, modelled: str, last: int) -> bool:
 
 
 def _is_doubtful(name: str, modelled: str, is_compared: bool) -> bool:
-    """Of names that are not `_are_distinct`. If `is_compared`, the first has none of the model's variants."""
-    if _SCAFFOLD.search(name) or _SCAFFOLD.search(modelled):
-        return False
+    """Of two that may be one, and are no scaffolds. If `is_compared`, the first has none of the model's variants."""
     if name == "0":
         return not is_compared
     if not _CHROMOSOME.fullmatch(name):

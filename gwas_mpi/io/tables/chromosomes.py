@@ -68,6 +68,10 @@ class ChromosomeSet:
 
     def find_modelled(self, spelling: str, modelled: Collection[str]) -> str | None:
         """The chromosome of a model to leave out for this one. The model's own files may have had other names."""
+        if (name := plain(spelling)) in modelled:
+            return name
+        if self.canonical(name) not in _AFTER_NUMBERS and HUMAN.canonical(name) not in _AFTER_NUMBERS:
+            return None
         # Leaving out a wrong chromosome costs a little power, and keeping the right one in costs its signal.
         may_be_human = not has_high_numbers(modelled)
         species = MORE_AUTOSOMES if self == HUMAN and not may_be_human else self
