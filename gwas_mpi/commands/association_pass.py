@@ -19,8 +19,9 @@ from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results.associations import LEAST_P, NativeLayout, ResultColumns, TableMetadata
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.study.chunks import VariantChunk
+from gwas_mpi.study.coverage import Coverage, Holders
 from gwas_mpi.study.dataset import Dataset
-from gwas_mpi.study.view import GroupView, Haploid
+from gwas_mpi.study.view import GroupView, Stratum
 
 DROPPED = {
     "too rare": "under --min-mac or --min-maf",
@@ -67,6 +68,7 @@ class AssociationPass:
         self._options = options
         self._layout = layout
         self._subset = SampleSubset(is_read)
+        self._coverage = Coverage(dataset.files, is_read)
         self._weights = None if dataset.weights is None else dataset.weights[is_read]
         self._traits = view.traits(names)
         self._test_class = TEST_OF[self._traits[0].family]
@@ -82,12 +84,12 @@ class AssociationPass:
         The thread that draws these readies each chromosome's test, while others still work on the last chromosome.
         """
         view = self._view
-        haploid = None
-        for stratum, own in groupby(chunks, lambda chunk: view.stratum(chunk.chromosome)):
-            is_new = stratum.haploid is not haploid
+        last = None
+        for (stratum, holders), own in groupby(chunks, self._setting):
+            is_new = (stratum.haploid, holders) != last
             if is_new:
-                haploid = stratum.haploid
-                blank = self._make_test(haploid)
+                last = stratum.haploid, holders
+                blank = self._make_test(stratum, holders)
             if is_new or view.n_components:
                 blank.set_covariates(view.covariates(stratum))
             test = copy.copy(blank)  # other threads may still be using the last
@@ -95,16 +97,22 @@ class AssociationPass:
             self._backend.wait()
             yield from (partial(self._test_chunk, test, chunk) for chunk in own)
 
-    def _make_test(self, haploid: Haploid) -> AssociationTest:
+    def _setting(self, chunk: VariantChunk) -> tuple[Stratum, Holders]:
+        return self._view.stratum(chunk.chromosome), self._coverage.holders(chunk.chromosome)
+
+    def _make_test(self, stratum: Stratum, holders: Holders) -> AssociationTest:
+        traits = self._traits
+        if holders:
+            traits = self._coverage.restrict(self._backend, traits, self._view.covariates(stratum), holders)
         coding = GenotypeCoding(
             dosages=self._dataset.files.has_dosages,
             mode=self._options.coding,
-            haploid=self._view.haploid_samples(haploid),
+            haploid=self._view.haploid_samples(stratum.haploid),
         )
         options = AssociationOptions(coding, self._options.correction, exact=self._dataset.model is None)
         if self._weights is not None:
-            return WeightedTest(self._backend, self._traits, options, self._weights, self._view.kinship())
-        return self._test_class(self._backend, self._traits, options)
+            return WeightedTest(self._backend, traits, options, self._weights, self._view.kinship())
+        return self._test_class(self._backend, traits, options)
 
     def _test_chunk(self, test: AssociationTest, chunk: VariantChunk) -> Tested:
         variants = chunk.read()

@@ -34,7 +34,6 @@ from gwas_mpi.mixed.selection import (
     Selection,
     group_traits,
     in_hla,
-    modelled_variants,
     passes_qc,
     select_variants,
 )
@@ -47,6 +46,7 @@ from gwas_mpi.runtime.snapshots import StoredCheckpoints
 from gwas_mpi.study.dataset import Dataset
 from gwas_mpi.study.filters import read_sample_list
 from gwas_mpi.study.loading import GenotypeLoader
+from gwas_mpi.study.modelled import model_candidates
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class FitStep:
         self._session = session = dataset.session
         self._files = files = dataset.files
         self._options = options
-        self._candidates = modelled_variants(*files.variants.chromosomes, dataset.choose_variants())
+        self._candidates = model_candidates(session, files.variants, dataset.choose_variants())
         dataset.choose_traits(tables)
         self._kinship = read_kinship(options.kinship, files.samples) if options.kinship else None
         self._unrelated = read_sample_list(options.unrelated, files.samples) if options.unrelated else None

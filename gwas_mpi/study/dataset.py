@@ -15,7 +15,6 @@ from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results.associations import NativeLayout
 from gwas_mpi.io.results.model_file import ModelReader
-from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.options.common import Filters, Tables
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.parallel import Ranks
@@ -24,6 +23,7 @@ from gwas_mpi.study.chunks import VariantChunk
 from gwas_mpi.study.filters import VariantFilter, filter_samples
 from gwas_mpi.study.groups import TraitGroup, align_model
 from gwas_mpi.study.listing import list_tested
+from gwas_mpi.study.modelled import refuse_renamed
 from gwas_mpi.study.tables import read_sample_weights, read_study
 from gwas_mpi.study.view import GroupView, Stratum
 
@@ -69,31 +69,32 @@ class Dataset:
         self.conditioned = self.covariates
         """The dosages of the variants of `--condition`."""
         self._tabled: dict[str, Trait] = {}
-        self._x_spellings: Collection[str] = ()
+        self._chromosomes: Collection[str] = ()
 
     def choose_variants(self, options: Testing | None = None) -> np.ndarray:
         """Marks those of `files.variants` that the filters leave. `options` add `--chr` and `--region`."""
         variants = self.files.variants
         choose = VariantFilter(self._filters, options)
-        choose.restart(variants.spellings[0])
+        choose.restart(self.files.genome.chromosome_set)
         kept = choose(variants)
         self.session.count(variants_left("variants genotyped", len(variants)), *choose.counts(Ranks()))
-        self._note_spellings([*variants.spellings[0], *variants.chromosomes[0]])
+        self._note_chromosomes(variants.chromosome.filter(kept).unique().to_pylist())
         return kept
 
     def chunks(self, options: Testing, layout: NativeLayout) -> tuple[list[VariantChunk], list[Count]]:
         """Collective: the variants to test, in order, without ever holding them all; and the counts on the way."""
         listing = list_tested(self.session, self.files, VariantFilter(self._filters, options), options, layout)
-        self._note_spellings(listing.spellings)
+        self._note_chromosomes(dict.fromkeys(chunk.chromosome for chunk in listing.chunks))
         self.conditioned = listing.conditioned_dosages(self.files, self.allowed)
         return listing.chunks, listing.counts
 
-    def _note_spellings(self, spellings: Sequence[str]) -> None:
-        names = chromosomes.canonical(spellings)
-        self._x_spellings = {spelling for spelling, name in zip(spellings, names, strict=True) if name == "X"}
+    def _note_chromosomes(self, tested: Collection[str]) -> None:
+        self._chromosomes = tested
+        if self.model and tested:
+            refuse_renamed(self.model, self.files, tested)
 
     def is_x(self, chromosome: str) -> bool:
-        return chromosome in self._x_spellings
+        return self.files.genome.chromosome_set.canonical(chromosome) == "X"
 
     def choose_traits(
         self, options: Tables, model: ModelReader | None = None, among_hits: Collection[str] | None = None
@@ -104,6 +105,7 @@ class Dataset:
         those are taken.
         """
         self.model = model
+        self._note_chromosomes(self._chromosomes)
         if options.pheno:
             study = read_study(self.files.samples, options, self.allowed)
             self.session.count(*study.counts)

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -56,18 +55,17 @@ class VariantFilter:
         if self._region:
             name, self._start, self._end = parse_region(self._region)
             self._wanted["--region"] = [name]
-        self.restart([])
+        self.restart(chromosomes.HUMAN)
 
-    def restart(self, spellings: Iterable[str]) -> None:
-        """Forgets the counts. Knowing the cohort's `spellings` of chromosomes tells its 23 from its X."""
-        self._known = {chromosomes.plain(name) for name in spellings}
+    def restart(self, species: chromosomes.ChromosomeSet) -> None:
+        """Forgets the counts. The `species` tells whether 23 is X."""
+        self._species = species
         self._left: Counter[str] = Counter()
         self.spans: dict[str, tuple[int, int]] = {}
         """The first and last position of each chromosome seen, as it is spelt."""
 
     def _is_wanted(self, spelling: str, flag: str) -> bool:
-        name = chromosomes.plain(spelling)
-        return any(chromosomes.find(wanted, self._known | {name}) == name for wanted in self._wanted[flag])
+        return any(self._species.includes(wanted, spelling) for wanted in self._wanted[flag])
 
     def __call__(self, variants: Variants) -> np.ndarray:
         names, chromosome = variants.spellings
@@ -102,9 +100,9 @@ class VariantFilter:
         for theirs, spans in ranks.allgather((self._left, dict(self.spans))):
             left.update(theirs)
             self._widen(spans)
-        names = list(dict.fromkeys(chromosomes.canonical(sorted(self.spans, key=chromosomes.genome_order))))
+        names = list(dict.fromkeys(map(self._species.canonical, sorted(self.spans, key=chromosomes.genome_order))))
         for flag, wanted in self._wanted.items():
-            if absent := [name for name in wanted if not chromosomes.find(name, names)]:
+            if absent := [name for name in wanted if not any(self._species.includes(name, own) for own in names)]:
                 raise GwasError(f"{flag}: the genotypes have no chromosome {few(absent)}; they have {few(names, 30)}")
         if self._region and not left["inside"]:
             ends = [end for name, span in self.spans.items() if self._is_wanted(name, "--region") for end in span]

@@ -13,15 +13,13 @@ from gwas_mpi.core.covariates import orthonormal_basis, with_intercept
 from gwas_mpi.core.kinship import Kinship
 from gwas_mpi.core.null_model import LocoOffset, NullModel
 from gwas_mpi.core.traits import Trait
-from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.mixed.models import WHOLE_GENOME
 from gwas_mpi.study.groups import TraitGroup
 
 if TYPE_CHECKING:
     from gwas_mpi.study.dataset import Dataset
 
-_HAPLOID_CHROMOSOMES = ("Y", "MT", "24", "26")
-"""The numbers are PLINK's for the two."""
+_HAPLOID_CHROMOSOMES = ("Y", "MT")
 
 
 class Haploid(Enum):
@@ -81,10 +79,12 @@ class GroupView:
         return self._stored.kinship.take(self._rows) if self._stored else Kinship.unrelated(len(self._rows))
 
     def stratum(self, chromosome: str) -> Stratum:
-        segment = self._stored.segment(chromosome) if self._stored else WHOLE_GENOME
+        genome = self._dataset.files.genome
+        species = genome.chromosome_set
+        segment = self._stored.segment(genome.spelt(chromosome), species) if self._stored else WHOLE_GENOME
         if self._dataset.is_x(chromosome) and self._dataset.files.samples.male is not None:
             return Stratum(segment, Haploid.MALES)
-        is_haploid = chromosomes.plain(chromosome) in _HAPLOID_CHROMOSOMES
+        is_haploid = species.canonical(chromosome) in _HAPLOID_CHROMOSOMES
         return Stratum(segment, Haploid.EVERYONE if is_haploid else Haploid.NOBODY)
 
     def haploid_samples(self, haploid: Haploid) -> np.ndarray | None:

@@ -62,7 +62,7 @@ class NativeLayout:
         return chromosome
 
     def check(self, names: Iterable[str]) -> None:
-        """Stops if the layout does not suit a genome with these chromosomes."""
+        """Takes note that these are the chromosomes of a genome that is not human, and stops if it cannot."""
 
     def can_hold(self, variants: Variants) -> np.ndarray:
         return np.ones(len(variants), bool)
@@ -101,10 +101,8 @@ class SsfLayout(NativeLayout):
         return str(chromosomes.human_code(chromosome))
 
     def check(self, names: Iterable[str]) -> None:
-        plain = {chromosomes.plain(name) for name in names}
-        if chromosomes.has_more_autosomes(plain):
-            shown = few(sorted(plain, key=chromosomes.genome_order), 30)
-            raise GwasError(f"--format ssf numbers chromosomes as in humans, but the genotypes have {shown}")
+        shown = few(sorted(names, key=chromosomes.genome_order), 30)
+        raise GwasError(f"--format ssf numbers chromosomes as in humans, but those of the genotypes are not: {shown}")
 
     def can_hold(self, variants: Variants) -> np.ndarray:
         names, chromosome = variants.spellings
@@ -158,8 +156,7 @@ class RegenieLayout(NativeLayout):
         return "23" if name in self._x_names else chromosome
 
     def check(self, names: Iterable[str]) -> None:
-        if chromosomes.has_more_autosomes({chromosomes.plain(name) for name in names}):
-            self._x_names = ()
+        self._x_names = ()
 
     def encoder(self, variants: Variants, schema: Schema) -> Encoder:
         leading = (self._labels(variants), variants.position, variants.rsid, variants.ref, variants.alt)

@@ -80,10 +80,9 @@ class StoredGroup:
     kinship: Kinship
     segment_of: dict[str, int]
 
-    def segment(self, chromosome: str) -> int:
+    def segment(self, chromosome: str, species: chromosomes.ChromosomeSet) -> int:
         """The one that leaves this chromosome out, or -1 for the whole genome."""
-        name = "X" if chromosomes.plain(chromosome) in chromosomes.PSEUDOAUTOSOMAL else chromosome
-        return self.segment_of.get(chromosomes.find(name, self.segment_of) or "", -1)
+        return self.segment_of.get(species.find_modelled(chromosome, self.segment_of) or "", -1)
 
 
 class ModelReader:
@@ -99,6 +98,8 @@ class ModelReader:
             self._nodes = {node.attrs["name"]: (node.name, int(node.attrs["group"])) for node in nodes}
             self.families = {node.attrs["name"]: BINOMIAL if node.attrs["binary"] else GAUSSIAN for node in nodes}
             self.n_groups = len(file["groups"])
+            names = (name for group in file["groups"].values() for name in get_text(group, "chromosomes"))
+            self.chromosomes = list(dict.fromkeys(map(chromosomes.plain, names)))
         self._factors: dict[str, np.ndarray] = {}
         """Each trait's variance ratio and attenuation [2, n_segments + 1], once read."""
 
@@ -111,11 +112,12 @@ class ModelReader:
     def group(self, index: int) -> StoredGroup:
         with FORMAT.read(self.path) as file:
             node = file["groups"][str(index)]
+            names = map(chromosomes.plain, get_text(node, "chromosomes"))  # earlier releases knew fewer spellings
             return StoredGroup(
                 covariates=np.vstack([self._covariates[:, node["samples"][:]], node["components"][:]]),
                 loco_components=node["loco_components"][:],
                 kinship=Kinship(*(node[f"kinship_{name}"][:] for name in ("diagonal", "pairs", "values"))),
-                segment_of=dict(zip(get_text(node, "chromosomes"), node["segments"][:].tolist(), strict=True)),
+                segment_of=dict(zip(names, node["segments"][:].tolist(), strict=True)),
             )
 
     def traits(self, names: Sequence[str]) -> list[Trait]:

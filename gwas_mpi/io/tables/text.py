@@ -44,6 +44,11 @@ def first_line(path: Path) -> str:
         return text.readline()
 
 
+def lines_of(path: Path) -> Iterator[str]:
+    with _opened(path) as text:
+        yield from text
+
+
 def commented_header(path: Path) -> tuple[list[str], int]:
     """The words of the last opening line that starts with a single `#`, and how many opening lines are comments."""
     with _opened(path) as text:
