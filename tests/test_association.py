@@ -97,8 +97,10 @@ def test_weighted_least_squares_with_the_sandwich_variance(backend):
             assert found.beta[j] == pytest.approx(influence @ y, abs=1e-4)
             sandwich = np.linalg.norm(influence * residual)
             pooled = np.linalg.norm(influence) * np.linalg.norm(w * residual) / np.linalg.norm(w)
-            if trait is traits[0] and pooled > 0.97 * sandwich:  # that trait is not normal
-                assert found.standard_error[j] == pytest.approx(max(pooled, sandwich), rel=0.03)
+            if trait is traits[0]:  # it is not normal, and the floor only approximates the covariates' part
+                assert (
+                    max(0.9 * pooled, 0.999 * sandwich) < found.standard_error[j] < max(1.1 * pooled, 1.001 * sandwich)
+                )
             else:
                 assert found.standard_error[j] == pytest.approx(sandwich, rel=1e-3)
 

@@ -5,28 +5,25 @@ in which the samples that lack a call differ from the others, as they do by arra
 then fits the null model again without those samples.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from gwas_mpi.assoc.batch import Batch
+from gwas_mpi.assoc.called_sums import CalledSums, Solved, solve
 from gwas_mpi.assoc.columns import Columns
 from gwas_mpi.assoc.host import SampleNull
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.core.covariates import LEAST_LEFT
 
-_CLEAR_Z = 3.5
-"""Calls that are missing at random pass this in 1 test of 2,000, and those only cost time."""
+_CLEAR_Z = 4.0
+"""Calls that are missing at random pass this in about 1 test of 10,000, and those only cost time."""
 _LEAST_CHANGE, _MOST_CHANGE = 0.015, 0.05
 """In the variance of a score. A smaller change does no harm, and a larger one is refitted even if it may be chance."""
 _LEAST_SHIFT = 0.25
 """In z^2 times the odds of a missing call. With less, what ancestry makes of the residual's shift is under 0.1 in z."""
-_RIDGE = 1e-7
-"""Of the mean information. It drops a covariate that is constant among the called, as sex is on Y."""
 _INTERCEPT_STEP, _COVARIATE_STEP = 0.02, 0.25
 """In the log odds of the sample that moves most. A binary null model moves by whole steps, so that variants with alike
 calls share it, and yet no result depends on another variant. A score's variance is then right to 1%."""
@@ -34,10 +31,8 @@ _MAX_MOVE = 2.0
 """In log odds. A full Newton step from a rare disease's risks would overshoot."""
 _MAX_ROUNDS = 10
 """They reach any prevalence. A batch that is left without cases would never settle."""
-_BLOCK_CELLS = 2**22
-"""Genotypes that are decoded at a time."""
-_KEPT_NULLS = 16
-"""Enough for the rounds of two patterns of calls that alternate."""
+_NEAR = 0.6
+"""Of a step. It is over a half, so that an optimum between two places is not chased to and fro."""
 
 
 class CallScreen:
@@ -77,107 +72,48 @@ class CalledFit(NamedTuple):
     scores: np.ndarray
     information: np.ndarray
     variances: np.ndarray  # of the scores, at the null model's dispersion
-    dispersion: np.ndarray  # among the called, over that one
+    dispersion: np.ndarray  # of a quantitative trait among the called, over that one
     degrees_of_freedom: np.ndarray
 
 
 def refit(batch: Batch, variants: np.ndarray, sample_set: int, null: SampleNull) -> Iterator[CalledFit]:
-    """Scores these variants of the batch for one trait."""
-    n_covariates, n_samples = null.basis.rows.shape
-    peaks = np.maximum(null.basis.rows.max(axis=1), -null.basis.rows.min(axis=1))
-    steps = np.where(np.arange(n_covariates) == 0, _INTERCEPT_STEP, _COVARIATE_STEP)
-
-    @lru_cache(_KEPT_NULLS)
-    def sums_at(place: tuple[int, ...]) -> _CalledSums:
-        return _CalledSums(null.moved(np.array(place) * steps / peaks) if any(place) else null)
-
-    for block in np.array_split(variants, min(len(variants), 1 + len(variants) * n_samples // _BLOCK_CELLS)):
-        values = batch.values(np.full(len(block), sample_set), block, missing=np.nan)
-        rows = batch.rows(block, values, n_samples)
-        missing = np.isnan(rows)
-        rows[missing] = 0
-        waiting = {(0,) * n_covariates: list(range(len(block)))}
-        for round_left in reversed(range(_MAX_ROUNDS)):
-            moved = defaultdict(list)
-            for place, members in waiting.items():
-                sums = sums_at(place)
-                settled = {}
-                for j in members:
-                    solution = sums.solve(missing[j])
-                    move = solution.step * peaks
-                    n_steps = move / max(1.0, np.abs(move).max() / _MAX_MOVE) / steps
-                    # Beyond a half, so that an optimum between two places is not chased to and fro.
-                    if null.probabilities is not None and round_left and np.abs(n_steps).max() > 0.6:
-                        moved[tuple((place + np.rint(n_steps).astype(int)).tolist())].append(j)
-                    else:
-                        settled[j] = solution
-                if own := list(settled):
-                    yield _score(sums.null, block[own], values[own], rows[own], ~missing[own], list(settled.values()))
-            waiting = moved
+    """Scores these variants of the batch for one trait. A binary null model takes Newton steps on a grid first."""
+    values = batch.values(np.full(len(variants), sample_set), variants, missing=np.nan)
+    peaks = null.basis.peaks
+    grid = np.where(np.arange(len(peaks)) == 0, _INTERCEPT_STEP, _COVARIATE_STEP) / peaks
+    places = np.zeros((len(variants), len(peaks)))
+    waiting = np.arange(len(variants))
+    for rounds_left in reversed(range(_MAX_ROUNDS)):
+        limits = _NEAR * grid if null.probabilities is not None and rounds_left else np.full(len(grid), np.inf)
+        distinct, place_of = np.unique(places[waiting], axis=0, return_inverse=True)
+        is_left = np.zeros(len(variants), bool)
+        for number, place in enumerate(distinct):
+            own = waiting[place_of == number]
+            moved = null.moved(place * grid) if place.any() else null
+            found = solve(CalledSums.of(moved), batch.genotypes.view(np.uint64), variants[own], values[own], limits)
+            longest = np.abs(found.steps * peaks).max(axis=1, keepdims=True)
+            places[own] += np.rint(found.steps / np.maximum(longest / _MAX_MOVE, 1) / grid)
+            is_left[own] = ~found.is_scored
+            if len(scored := own[found.is_scored]):
+                yield _fit(moved, variants[scored], values[scored], found)
+        waiting = np.flatnonzero(is_left)
+        if not len(waiting):
+            return
 
 
-class _Solution(NamedTuple):
-    """The null model's least-squares problem among the called."""
-
-    inverse: np.ndarray  # of the basis's Gram matrix
-    step: np.ndarray  # to the best coefficients
-    gain: float  # in the weighted sum of squares
-    rank: float
-
-
-class _CalledSums:
-    """Goes from one variant's called samples to the next's by those that differ, who are few within an array."""
-
-    def __init__(self, null: SampleNull) -> None:
-        self.null = null
-        self._missing = np.zeros(len(null.weights), bool)
-        self._gram = null.gram.copy()
-        self._gradient = (null.basis.rows @ null.residual).astype(float)
-        self._ridge = _RIDGE * np.diag(null.gram).mean()
-
-    def solve(self, missing: np.ndarray) -> _Solution:
-        changed = np.flatnonzero(missing != self._missing)
-        self._missing = missing
-        rows = self.null.basis.by_sample[changed].astype(float)
-        signs = np.where(missing[changed], -1.0, 1.0)
-        self._gram += rows.T * (signs * self.null.weights[changed]) @ rows
-        self._gradient += signs * self.null.residual[changed] @ rows
-        inverse = np.linalg.inv(self._gram + self._ridge * np.eye(len(self._gram)))
-        step = inverse @ self._gradient
-        return _Solution(inverse, step, step @ self._gradient, len(step) - self._ridge * np.trace(inverse))
-
-
-def _score(
-    null: SampleNull,
-    variants: np.ndarray,
-    values: np.ndarray,
-    rows: np.ndarray,
-    called: np.ndarray,
-    solutions: list[_Solution],
-) -> CalledFit:
-    """`rows` [n, n_samples] are the variants, with 0 where they are not `called`. They are overwritten."""
-    inverses, _, gains, ranks = map(np.array, zip(*solutions, strict=True))
-    loadings = (rows * null.weights) @ null.basis.by_sample
-    coefficients = (inverses @ loadings[:, :, None])[:, :, 0]
-    rows -= coefficients.astype(np.float32) @ null.basis.rows
-    rows *= called
-    scores = (rows @ null.residual).astype(float)
-    rows *= rows
-    information = (rows @ null.weights).astype(float)
-    variances = information if null.variances is null.weights else (rows @ null.variances).astype(float)
-    # Under the weights that least squares gives each sample: how many there are, their squares, and the expected ones.
-    observed = null.weights > 0
-    by_sample = np.array([null.weights, null.residual, null.variances], float)
-    by_sample[1] **= 2
-    by_sample /= np.where(observed, null.weights, 1)
-    n_called, squares, expected = by_sample @ called.T
-    degrees_of_freedom = n_called - np.rint(ranks)
-    dispersion = np.ones(len(scores))
+def _fit(null: SampleNull, variants: np.ndarray, values: np.ndarray, found: Solved) -> CalledFit:
+    scores, information, variances, explained, dispersion, degrees_of_freedom = found.results[found.is_scored].T
+    has_test = (information > LEAST_LEFT * explained) & (degrees_of_freedom > 1)
     if null.probabilities is None:
-        dispersion = (squares - gains) * n_called / np.maximum(expected * degrees_of_freedom, 1e-30)
-    explained = (loadings * coefficients).sum(axis=1)
-    has_test = (information > LEAST_LEFT * explained) & (degrees_of_freedom > 1) & (dispersion > LEAST_LEFT**2)
-    information = np.where(has_test, information, np.nan)
+        has_test &= dispersion > LEAST_LEFT**2  # or else the trait is constant among the called
     return CalledFit(
-        null, variants, values, coefficients, scores, information, variances, dispersion, degrees_of_freedom
+        null=null,
+        variants=variants,
+        values=values,
+        coefficients=found.coefficients[found.is_scored],
+        scores=scores,
+        information=np.where(has_test, information, np.nan),
+        variances=variances,
+        dispersion=dispersion,
+        degrees_of_freedom=degrees_of_freedom,
     )

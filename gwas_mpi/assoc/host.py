@@ -34,6 +34,7 @@ class SharedBasis(NamedTuple):
     rows: np.ndarray  # [n_covariates, n_samples]
     by_sample: np.ndarray  # their transpose, which has a carrier's values together
     of_set: list[np.ndarray]  # each set's own basis, in terms of `rows`
+    peaks: np.ndarray  # the largest size in each row
 
     @staticmethod
     def of(covariates: Array, weights: Array, bases: Sequence[Array]) -> "SharedBasis":
@@ -42,7 +43,8 @@ class SharedBasis(NamedTuple):
         shared = orthonormal_basis(covariates, anyone)
         rows = on_host(shared.astype(np.float32))
         shared *= anyone
-        return SharedBasis(rows, np.ascontiguousarray(rows.T), [on_host(basis @ shared.T) for basis in bases])
+        of_set = [on_host(basis @ shared.T) for basis in bases]
+        return SharedBasis(rows, np.ascontiguousarray(rows.T), of_set, np.maximum(rows.max(axis=1), -rows.min(axis=1)))
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,17 @@ class SampleNull:
         return SampleNull(basis, cases - probabilities, weights, weights, probabilities)
 
     @cached_property
-    def gram(self) -> np.ndarray:
-        """Of the basis, under the weights."""
-        return weighted_gram(self.basis.rows, self.weights)
+    def sums(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Of its least-squares problem: the basis's Gram matrix, the gradient, and three totals.
+
+        Those are the number of samples, and the weighted squares of their residuals as they are and as expected.
+        """
+        observed = self.weights > 0
+        residual = self.residual[observed].astype(float)
+        inverse = 1 / self.weights[observed].astype(float)
+        totals = np.array([len(residual), residual**2 @ inverse, self.variances[observed] @ inverse])
+        gradient = np.einsum("cs,s->c", self.basis.rows, self.residual, dtype=float)
+        return weighted_gram(self.basis.rows, self.weights), gradient, totals
 
     def moved(self, coefficients: np.ndarray) -> "SampleNull":
         """A binary trait's, with these multiples of the basis added to its log odds."""

@@ -107,6 +107,7 @@ class LogisticTest(AssociationTest):
 
         backend.map(fit, range(n_traits))
         self._probabilities, self._predictions = backend.to_host(for_host)
+        self._host_nulls: dict[int, SampleNull] = {}
         self._sd_ratio = np.sqrt([[offset.variance_ratio] for offset in offsets])
         self._adjust = WeightedAdjustment(backend, rows, weights, self._set_of, self._dosages)
         self._residuals = Columns(backend, residuals, self._set_of, n_slices=3, dosages=self._dosages)
@@ -159,8 +160,10 @@ class LogisticTest(AssociationTest):
         )
 
     def _test_in_called(self, batch: Batch, table: _Table, trait: int, variants: np.ndarray) -> None:
-        null = SampleNull.of_risks(self._shared(), self.sets.masks[self._cases_of[trait]], self._probabilities[trait])
-        for fit in refit(batch, variants, self._set_of[trait], null):
+        if trait not in self._host_nulls:  # two threads that both make it make the same
+            cases = self.sets.masks[self._cases_of[trait]]
+            self._host_nulls[trait] = SampleNull.of_risks(self._shared(), cases, self._probabilities[trait])
+        for fit in refit(batch, variants, self._set_of[trait], self._host_nulls[trait]):
             own = table.set_scores((trait, fit.variants), fit.scores, fit.information) & self._options.corrects_tails
             if n_own := int(own.sum()):
                 tests = TailTests(
