@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,11 @@ from gwas_mpi.commands.frames import TraitTables
 from gwas_mpi.commands.hits import Hits
 from gwas_mpi.commands.loci import Locus, list_loci
 from gwas_mpi.commands.signatures import either_of
-from gwas_mpi.core.families import GAUSSIAN
 from gwas_mpi.core.null_model import NullModel
 from gwas_mpi.core.records import Count
-from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.finemapping.posterior import Posterior
-from gwas_mpi.finemapping.solver import Problem, Solver
+from gwas_mpi.finemapping.solver import Problem, Solution, Solver
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results import credible_sets, writing
@@ -48,8 +46,6 @@ _SHARE_FOR_NULLS = 1 / 4
 """Of the host's free memory, for the null models that the loci of a chromosome share."""
 _READ_BYTES = 2**20
 """Of packed rows, for the dosages that are decoded at a time."""
-_OUTLIER = 8
-"""Standard deviations. No normal trait reaches this far, in a cohort of any size."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ class FinemapStep:
         dataset.choose_traits(sources, model, among_hits=hits.tables if hits else None)
         self._take_traits()
         names = list(dataset.families)
-        self._loci = list_loci(files, kept, regions, names, hits)
+        self._loci = list_loci(files, kept, filters, regions, names, hits)
         session.count(Count("loci", len(self._loci)))
         self._check_memory()
         self._tables = writing.file_names(names, credible_sets.SUFFIX)
@@ -125,8 +121,6 @@ class FinemapStep:
         self._subset = SampleSubset(keep)
         self._traits = {trait.name: trait.take(keep) for trait in traits}
         self._view_of = functools.cache(lambda group: GroupView(dataset, group, keep, Device()))
-        for trait in self._traits.values():
-            _warn_of_outliers(trait)
 
     def _bytes(self, locus: Locus) -> int:
         """About the most that a locus holds at once."""
@@ -153,20 +147,16 @@ class FinemapStep:
         sizes = np.array([len(locus.variants) for locus in self._loci], int)
         records = session.checkpoints(self._step)
         with session.progress.stage("Fine-mapping"):
-            mine = session.own_work(sizes, lambda number: self._key(number) in records)
-            for number, posterior in zip(mine, self._solve([self._loci[number] for number in mine]), strict=True):
-                records.put_arrays(self._key(number), posterior.to_arrays())
+            mine = session.own_work(sizes, lambda number: _key(number) in records)
+            for number, solution in zip(mine, self._solve([self._loci[number] for number in mine]), strict=True):
+                records.put_arrays(_key(number), solution.to_arrays())
         if session.task.count > 1:
             return FinemapResult({}, {}, session.failed)
         records.sync()
         share = weighted_share(sizes, session.ranks.rank, session.ranks.size)
-        return self._write((self._loci[number], records.get_arrays(self._key(number))) for number in share)
+        return self._write((self._loci[number], records.get_arrays(_key(number))) for number in share)
 
-    def _key(self, number: int) -> str:
-        """A locus on X whose checkpoint has a bare number was fitted without sex, and is fitted again."""
-        return f"{number} X" if self._dataset.is_x(self._loci[number].chromosome) else str(number)
-
-    def _solve(self, loci: Sequence[Locus]) -> Iterator[Posterior]:
+    def _solve(self, loci: Sequence[Locus]) -> Iterator[Solution]:
         """Not collective. A result depends on its own locus alone."""
         start = 0
         while start < len(loci):
@@ -177,13 +167,10 @@ class FinemapStep:
             self._session.progress.update(start, len(loci))
 
     def _problems(self, loci: Sequence[Locus]) -> Iterator[Problem]:
-        variants = np.zeros(0, int)
-        genotypes = None
+        read = _remembering_last(self._read)  # so that the traits of a locus share it
         for locus in loci:
-            if not np.array_equal(locus.variants, variants):
-                variants = locus.variants
-                genotypes = self._read(variants)
-            yield Problem(genotypes, self._null_model(locus.trait, locus.chromosome), locus.core)
+            null = self._null_model(locus.trait, locus.chromosome)
+            yield Problem(read, locus.variants, null, locus.core, locus.before, locus.after)
 
     def _null_model(self, name: str, chromosome: str) -> NullModel:
         """Those of the current chromosome are kept, while they fit."""
@@ -218,9 +205,9 @@ class FinemapStep:
                 shared.begin(self._tables[trait], writing.header(credible_sets.COLUMNS))
                 shared.begin(self._sets[trait], credible_sets.SETS_HEADER)
             for locus, arrays in solved:
-                variants = self._files.variants.take(locus.variants)
-                posterior = Posterior.from_arrays(arrays)
-                rows = credible_sets.variant_rows(variants, locus.region, posterior, locus.core)
+                fitted, core, posterior = Solution.from_arrays(arrays)
+                variants = self._files.variants.take(fitted)
+                rows = credible_sets.variant_rows(variants, locus.region, posterior, core)
                 shared.append(self._tables[locus.trait], rows)
                 shared.append(self._sets[locus.trait], credible_sets.set_rows(variants, locus.region, posterior))
                 n_sets += len(posterior.purity)
@@ -238,6 +225,16 @@ class FinemapStep:
         return FinemapResult(tables, sets, session.failed)
 
 
+def _key(number: int) -> str:
+    """Of a locus's checkpoint. One under any other key was fitted without its rivals, and is not used."""
+    return f"locus {number}"
+
+
+def _remembering_last(read: Callable[[np.ndarray], Array]) -> Callable[[np.ndarray], Array]:
+    cached = functools.lru_cache(1)(lambda key: read(np.frombuffer(key, np.int64)))
+    return lambda variants: cached(variants.astype(np.int64).tobytes())
+
+
 def _find_model(hits: Hits | None, sources: Sources) -> ModelReader | None:
     path = sources.model
     if hits and not path and not sources.no_model:
@@ -247,10 +244,3 @@ def _find_model(hits: Hits | None, sources: Sources) -> ModelReader | None:
     if not path and not sources.no_model:
         log.info("Without --model, only the covariates guard against relatives and ancestry")
     return ModelReader(path) if path else None
-
-
-def _warn_of_outliers(trait: Trait) -> None:
-    farthest = np.abs(trait.less(0.0)).max() / np.nanstd(trait.values)
-    if trait.family is GAUSSIAN and farthest > _OUTLIER:
-        advice = "which can give false sets among rare genotypes; consider --inverse-normal"
-        log.warning("%s has a value %.0f standard deviations from its mean, %s", trait.name, farthest, advice)

@@ -69,7 +69,8 @@ def finemap_arrays(
         backend = open_backend(device)
         with backend.explaining_errors():
             verify(backend, exercise)
-            [found] = Solver(backend, settings, seed).solve([Problem(backend.to_device(encoded), null)])
+            problem = Problem(lambda _: backend.to_device(encoded), np.arange(len(encoded)), null)
+            [(_, _, found)] = Solver(backend, settings, seed).solve([problem])
     return replace(
         found, additive_effect=found.additive_effect * alleles, dominance_effect=found.dominance_effect * alleles
     )

@@ -23,6 +23,8 @@ class Hits:
             raise GwasError(f"--hits: {folder} has no association table; give the output folder of `run` or `test`")
         self._record = association_record(folder) or {"options": {}}
         self.min_info: float = self._record["options"].get("min_info", 0)
+        self.of_region = bool(self._record["options"].get("region"))
+        """Whether only a region was tested, so that the tables say nothing of its surroundings."""
 
     @property
     def model(self) -> Path | None:

@@ -10,14 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gwas_mpi.commands.hits import Hits
+from gwas_mpi.errors import GwasError
 from gwas_mpi.finemapping.loci import Positions
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results.reading import read_table
 from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.io.tables.variants import Variants
+from gwas_mpi.options.common import Filters
 from gwas_mpi.options.finemapping import Regions
+from gwas_mpi.study.filters import VariantFilter
 
 log = logging.getLogger(__name__)
+_RIVAL_P = 1e-3
+"""A far variant with a larger p in the table of the hits is too weak to cast a shadow, and is not read."""
 
 
 class Locus(NamedTuple):
@@ -30,25 +35,33 @@ class Locus(NamedTuple):
     variants: np.ndarray
     core: slice
     """Those of `variants` that are not in a window's margins."""
+    before: np.ndarray
+    after: np.ndarray
+    """The variants on each side that may cast a shadow on it."""
 
 
 def list_loci(
-    files: GenotypeFiles, kept: np.ndarray, options: Regions, traits: Sequence[str], hits: Hits | None
+    files: GenotypeFiles, kept: np.ndarray, filters: Filters, options: Regions, traits: Sequence[str], hits: Hits | None
 ) -> list[Locus]:
     """In the genome's order, so that traits with the same locus are together. `kept` has applied any `--region`."""
     variants = files.variants
     names, chromosome = variants.chromosomes
     genome = Positions(chromosome, variants.position.to_numpy(), kept)
+    listed = VariantFilter(filters)
+    whole = Positions(chromosome, variants.position.to_numpy(), listed(variants)) if options.region else genome
     size = options.windows or len(variants)
     spans = list(genome.widened(size, round(options.margin * size)))
     placed: list[tuple[tuple[int, ...], Locus]] = []
     for trait in traits:
+        has_signal = None
         if hits:
-            table = read_table(hits.tables[trait])
-            loci = list(genome.around(*_hits(variants, genome, table, trait, options.hit_p), options.flank))
+            tested = _Tested(read_table(hits.tables[trait]), variants)
+            found = tested.hits(options.hit_p, listed, f"{trait} in {hits.tables[trait].parent}")
+            loci = list(genome.around(chromosome[found], genome.position[found], options.flank))
             if hits.min_info and files.has_dosages:
-                loci = _with_rows(loci, variants, table)
+                loci = tested.with_rows(loci)
             spans = [(members, slice(None)) for members in loci]
+            has_signal = None if hits.of_region else tested.below(_RIVAL_P)
         seen = Counter[str]()
         for members, core in spans:
             first, last = members[core][[0, -1]]
@@ -58,41 +71,71 @@ def list_loci(
             if seen[region] > 1:
                 region = f"{region}_{seen[region]}"
             place = (chromosome[first], genome.position[first], first, len(placed))
-            placed.append((place, Locus(trait, name, region, members, core)))
+            sides = [side if has_signal is None else side[has_signal[side]] for side in whole.beside(members)]
+            placed.append((place, Locus(trait, name, region, members, core, *sides)))
     return [locus for _, locus in sorted(placed)]
 
 
-def _hits(
-    variants: Variants, genome: Positions, table: pa.Table, trait: str, limit: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Their chromosomes and positions. They need not be among `variants`, unless their position is unknown."""
-    table = table.filter(pc.greater(table["neg_log_10_p_value"], -np.log10(limit)))
-    tested = _variants_of(table)
-    rsid = tested.rsid
-    position = tested.position.to_numpy()
-    chromosome = _chromosome_numbers(tested, variants)
-    if n_absent := int((chromosome < 0).sum()):
-        log.warning("%s: %d hits are on chromosomes that the genotypes lack", trait, n_absent)
-    unplaced = pc.is_in(variants.rsid, rsid.filter(position <= 0)).to_numpy(zero_copy_only=False)
-    unplaced = unplaced & (variants.position.to_numpy() <= 0)
-    return (
-        np.concatenate([chromosome[position > 0], genome.chromosome[unplaced]]),
-        np.concatenate([position[position > 0], genome.position[unplaced]]),
-    )
+class _Tested:
+    """A trait's association table, beside the genotypes' variants."""
+
+    def __init__(self, table: pa.Table, genotyped: Variants) -> None:
+        self._genotyped = genotyped
+        self._variants = _variants_of(table)
+        self._chromosome = _chromosome_numbers(self._variants, genotyped)
+        self._strength = table["neg_log_10_p_value"].cast(pa.float64()).fill_null(0).to_numpy()
+
+    def _match(self, rows: np.ndarray, among: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The genotyped variants that some of these `rows` name, and whether each row names any."""
+        genotyped = self._genotyped
+        tested = self._variants.take(rows)
+        if among is None:
+            among = np.flatnonzero(_is_in(genotyped.position, tested.position.cast(genotyped.position.type)))
+        ours = _identities(genotyped.take(among), genotyped.chromosomes[1][among])
+        theirs = _identities(tested, self._chromosome[rows])
+        return among[_is_in(ours, theirs)], _is_in(theirs, ours)
+
+    def _rows_below(self, limit: float) -> np.ndarray:
+        return np.flatnonzero(self._strength > -np.log10(limit))
+
+    def below(self, limit: float) -> np.ndarray:
+        """Marks the genotyped variants whose p is below `limit`."""
+        marked = np.zeros(len(self._genotyped), bool)
+        marked[self._match(self._rows_below(limit))[0]] = True
+        return marked
+
+    def hits(self, limit: float, listed: VariantFilter, name: str) -> np.ndarray:
+        """The same as indexes. Stops if the genotypes lack any that `--extract` and `--exclude` would leave."""
+        rows = self._rows_below(limit)
+        found, is_found = self._match(rows)
+        absent = self._variants.take(rows[~is_found])
+        if len(absent) and (is_wanted := listed(absent)).any():
+            raise GwasError(_why_absent(absent.take(np.flatnonzero(is_wanted)), len(rows), self._genotyped, name))
+        return found
+
+    def with_rows(self, loci: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The loci, less the variants that are not in the table: it has none that failed `--min-info`."""
+        if not loci:
+            return []
+        members = np.concatenate(loci)
+        passed, _ = self._match(np.arange(len(self._variants)), members)
+        log.info("%d variants of the loci are left out, as --hits has no row for them", len(members) - len(passed))
+        left = (locus[np.isin(locus, passed)] for locus in loci)
+        return [locus for locus in left if len(locus)]
 
 
-def _with_rows(loci: Sequence[np.ndarray], variants: Variants, table: pa.Table) -> list[np.ndarray]:
-    """The loci, less the variants that are not in the table: it has none that failed `--min-info`."""
-    if not loci:
-        return []
-    members = np.concatenate(loci)
-    tested = _variants_of(table)
-    ours = _identities(variants.take(members), variants.chromosomes[1][members])
-    theirs = _identities(tested, _chromosome_numbers(tested, variants))
-    passed = members[pc.is_in(ours, theirs).to_numpy(zero_copy_only=False)]
-    log.info("%d variants of the loci are left out, as --hits has no row for them", len(members) - len(passed))
-    left = (locus[np.isin(locus, passed)] for locus in loci)
-    return [locus for locus in left if len(locus)]
+def _why_absent(absent: Variants, n_hits: int, genotyped: Variants, name: str) -> str:
+    names, own = absent.spellings
+    first = f"{names[own[0]]}:{absent.position[0]} {absent.ref[0]}/{absent.alt[0]}"
+    message = f"--hits: {len(absent):,} of the {n_hits:,} hits of {name} are not in --geno, the first at {first}"
+    is_named = ~_is_in(absent.rsid, pa.array([".", "NA", "#NA"], absent.rsid.type))
+    if n_moved := int((is_named & _is_in(absent.rsid, genotyped.rsid)).sum()):
+        message += f"; {n_moved:,} have their IDs at other positions or with other alleles, as on another genome build"
+    return f"{message}; give all the genotypes that were tested, or name those hits in --exclude, or use --region"
+
+
+def _is_in(values: pa.Array, others: pa.Array) -> np.ndarray:
+    return pc.is_in(values, others).to_numpy(zero_copy_only=False)
 
 
 def _variants_of(table: pa.Table) -> Variants:
@@ -111,7 +154,18 @@ def _chromosome_numbers(tested: Variants, genotyped: Variants) -> np.ndarray:
 
 
 def _identities(variants: Variants, chromosome: np.ndarray) -> pa.Array:
-    """Text that names a variant in every layout. GWAS-SSF drops most IDs, and has its alleles in capitals."""
-    parts = (pa.array(chromosome), variants.position, pc.ascii_upper(variants.alt), pc.ascii_upper(variants.ref))
+    """Text that names a variant in every layout, whichever allele is counted.
+
+    GWAS-SSF drops most IDs, and has its alleles in capitals. So the ID counts only where the position is unknown.
+    """
     text = pa.large_string()
-    return pc.binary_join_element_wise(*(part.cast(text) for part in parts), pa.scalar(":", text))
+    alleles = pc.ascii_upper(variants.alt), pc.ascii_upper(variants.ref)
+    rsid = pc.if_else(pc.greater(variants.position, 0), pa.scalar("", text), variants.rsid.cast(text))
+    parts = (
+        pa.array(chromosome),
+        variants.position,
+        rsid,
+        pc.min_element_wise(*alleles),
+        pc.max_element_wise(*alleles),
+    )
+    return pc.binary_join_element_wise(*(part.cast(text).fill_null("") for part in parts), pa.scalar(":", text))

@@ -52,7 +52,7 @@ class Cholesky(NamedTuple):
         """bool [2, n_variants]: the features that are not left out."""
         return np.array([self.first, self.second]) > 0
 
-    def scaled(self, factor: float) -> "Cholesky":
+    def scaled(self, factor: np.ndarray | float) -> "Cholesky":
         return Cholesky(self.first * factor, self.corner * factor, self.second * factor)
 
     def inverse(self) -> "Cholesky":
@@ -79,6 +79,18 @@ class Evidence(NamedTuple):
     root: Cholesky
 
 
+def class_scores(scores: np.ndarray) -> np.ndarray:
+    """[3, n_variants]: each genotype's sum of a residual whose total is 0, from the features' `scores`."""
+    return np.array([-scores[0] - scores[1], 2 * scores[1], scores[0] - scores[1]]) / 2
+
+
+def class_evidence(weights: np.ndarray, peak: np.ndarray) -> Evidence:
+    """Of three genotypes, whose log-likelihoods are parabolas of these curvatures and peaks [3, n_variants]."""
+    _, heterozygous, homozygous = weights * (peak - (weights * peak).sum(axis=0) / weights.sum(axis=0))
+    root = Cholesky.of_classes(weights)
+    return Evidence(root.inverse().transposed_times(np.array([heterozygous + 2 * homozygous, heterozygous])), root)
+
+
 def logistic_evidence(scores: np.ndarray, counts: np.ndarray, odds: np.ndarray) -> Evidence:
     """A Laplace approximation for each variant, from its `scores` [2, n_variants].
 
@@ -91,7 +103,7 @@ def logistic_evidence(scores: np.ndarray, counts: np.ndarray, odds: np.ndarray) 
     p = odds / (1 + odds)
     cases, controls, weights = np.array([p, 1 - p, p * (1 - p)]) @ counts.T
     # Each genotype's cases, less those expected.
-    excess = np.concatenate([-scores[0] - scores[1], 2 * scores[1], scores[0] - scores[1]]) / 2
+    excess = class_scores(scores).ravel()
     # A genotype with no cases, or no controls, is given half of one, or half as many as expected.
     excess = np.clip(excess, np.minimum(0.5, cases / 2) - cases, controls - np.minimum(0.5, controls / 2))
     peak = excess / weights
@@ -100,10 +112,7 @@ def logistic_evidence(scores: np.ndarray, counts: np.ndarray, odds: np.ndarray) 
     cumulant = np.einsum("kg,kg->k", counts[far], np.log1p(np.outer(np.expm1(peak[far]), p)))
     gain = peak[far] * (cases + excess)[far] - cumulant
     weights[far] = np.maximum(2 * gain / np.maximum(peak[far] ** 2, _LEAST**2), _LEAST * weights[far])
-    weights, peak = weights.reshape(3, -1), peak.reshape(3, -1)
-    _, heterozygous, homozygous = weights * (peak - (weights * peak).sum(axis=0) / weights.sum(axis=0))
-    root = Cholesky.of_classes(weights)
-    return Evidence(root.inverse().transposed_times(np.array([heterozygous + 2 * homozygous, heterozygous])), root)
+    return class_evidence(weights.reshape(3, -1), peak.reshape(3, -1))
 
 
 def _shifts(counts: np.ndarray, odds: np.ndarray, target: np.ndarray) -> np.ndarray:

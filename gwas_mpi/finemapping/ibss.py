@@ -19,6 +19,8 @@ _TWIN_GAIN = 3
 """The log Bayes factor that both twins must exceed. Weak effects overlap just by being diffuse."""
 _TWIN_OVERLAP = 0.7
 """The share of their alphas that twins must have in common."""
+_SURE_GAIN = 10
+"""An effect with this log Bayes factor is no chance extreme of the noise, whose tails are then judged without it."""
 _TYPICAL_CHI_SQUARE = 400
 """If the noise changes by a factor r, a z-score moves by about z log(r) / 2. This z^2 stands for every effect's."""
 
@@ -33,6 +35,8 @@ class Fitted(NamedTuple):
     """[n_samples]: its posterior mean in each sample, less the covariates' part."""
     uncertainty: float
     """The posterior variance, summed over the samples."""
+    chi_square: np.ndarray
+    """[n_variants]: |z|^2, given the other effects."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,9 @@ class Ensemble:
     converged: bool
 
 
-def fit_ensembles(likelihoods: Sequence[Likelihood], model: SingleEffectModel, n_effects: int) -> list[Ensemble]:
-    """Fits up to `n_effects` in each problem. They advance together, so that `model` takes many at a time."""
-    runs = [_ibss(likelihood, model, n_effects) for likelihood in likelihoods]
+def fit_ensembles(likelihoods: Sequence[Likelihood], model: SingleEffectModel, sizes: Sequence[int]) -> list[Ensemble]:
+    """Fits each problem with up to its size of effects. They advance together, so that `model` takes many at a time."""
+    runs = [_ibss(likelihood, model, size) for likelihood, size in zip(likelihoods, sizes, strict=True)]
     posteriors: dict[int, Effect | None] = dict.fromkeys(range(len(runs)))
     finished: dict[int, Ensemble] = {}
     while True:
@@ -76,6 +80,7 @@ def _ibss(
     drift = np.full(len(effects), np.inf)
     limit = model.tolerance**2
     sweep = 0
+    n_sure = 0
     while (drift > limit).any() and sweep < MAX_SWEEPS:
         for k, old in enumerate(effects):
             if drift[k] <= limit:
@@ -103,6 +108,11 @@ def _ibss(
         likelihood.estimate_noise(sum(one.uncertainty for one in effects if one))
         if any(effects):
             drift += _TYPICAL_CHI_SQUARE / 4 * np.log(likelihood.noise / old_noise) ** 2
+        sure = [one.fit for one in effects if one and one.gain > _SURE_GAIN]
+        if len(sure) > n_sure:
+            n_sure = len(sure)
+            if likelihood.judge_tails(sure):
+                drift[:] = np.inf
         # Rounding alone moves a fit in proportion to its z-score, whose square is about twice its gain.
         limit = model.tolerance**2 + likelihood.precision**2 * sum(2 * one.gain for one in effects if one)
     return Ensemble([one for one in effects if one], marginal.z, sweep, converged=bool((drift <= limit).all()))
@@ -131,4 +141,4 @@ def _in_samples(likelihood: Likelihood, evidence: Evidence, effect: Effect) -> F
     beta = evidence.root.inverse().times(effect.mean)
     fit = likelihood.fit_of(effect.alpha * beta)
     uncertainty = likelihood.noise * max(effect.square - likelihood.squared_length(fit), 0)
-    return Fitted(effect.alpha, beta, effect.gain, fit, uncertainty)
+    return Fitted(effect.alpha, beta, effect.gain, fit, uncertainty, (evidence.z**2).sum(axis=0))

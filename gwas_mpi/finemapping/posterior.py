@@ -87,7 +87,7 @@ def summarise(likelihood: Likelihood, ensemble: Ensemble, core: slice, options: 
     beta *= likelihood.null.unit / np.where(pip > 1e-290, pip, np.nan)
     own = range(n_variants)[core]
     own_effects = [effect for effect in ensemble.effects if int(effect.alpha.argmax()) in own]
-    sets = _credible_sets(features, own_effects, options)
+    sets = _credible_sets(features, own_effects, options)[: int(options.max_effects)]
     top = sets[0].effect.alpha.argmax() if sets else own[np.abs(ensemble.marginal[0, core]).argmax()]
     return Posterior(
         pip=np.minimum(pip, 1),

@@ -1,0 +1,83 @@
+"""How the samples that have a variant's call differ from the rest, as when calls are missing by batch or by status.
+
+A missing call at the exact mean centres the score on the called samples. Its variance must come from them too.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gwas_mpi.core.null_model import NullModel
+from gwas_mpi.finemapping.features import Features
+
+_SIGNIFICANT = 4
+"""Standard errors. A smaller difference may be chance, and allowing for it would only jostle a strong signal's PIPs."""
+_LEAST_RATIO = 1e-3
+"""If the called samples have less than this share of the trait's variance, it is as good as constant in them."""
+
+
+def contributions(null: NullModel) -> np.ndarray:
+    """[n_samples]: the row whose product with a feature is its score. Its variance is in proportion to the weights."""
+    return null.scaled_residual if null.trait.family.is_logistic else null.scaled_residual * null.weights
+
+
+class Called(NamedTuple):
+    """Each field is [n_variants]. An imputed call counts as far as it is certain."""
+
+    share: np.ndarray
+    """Of the samples."""
+    variance_ratio: np.ndarray
+    """The variance of a score, over what the null model expects of those samples."""
+    log_odds_shift: np.ndarray
+    """How much commoner cases are among them than it expects."""
+    varies: np.ndarray
+    """Whether the trait varies among them."""
+
+
+class Missingness:
+    def __init__(self, features: Features, null: NullModel) -> None:
+        """Gives the exact means to the missing calls of the variants that are `informative`."""
+        self._features = features
+        n = features.n_samples
+        n_called = np.maximum(features.n_called, 1)
+        self.informative = np.zeros(len(n_called), bool)
+        """The variants whose called samples differ from the rest in the trait's mean or variance."""
+        self.kept = n_called / n
+        """The share of each variant's information that its calls have."""
+        self._ratio = np.ones(len(n_called))
+        self._shift = np.zeros(len(n_called))
+        if (features.n_called == n).all():
+            return
+        row = contributions(null)
+        weights = null.weights * (row @ row / null.weights.sum())
+        rows = np.array([row, row * row - weights])  # each adds up to 0
+        sums = -features.missing_sums(rows)
+        chance = np.outer((rows * rows).mean(axis=1), n_called * (1 - self.kept))
+        self.informative = (sums**2 > _SIGNIFICANT**2 * chance).any(axis=0) & (features.n_called % n > 0)
+        if not len(index := np.flatnonzero(self.informative)):
+            return
+        features.fill_exactly(index)
+        rows = np.array([weights, null.trait.filled * null.trait.family.is_logistic])
+        expected, cases = rows.sum(axis=1)[:, None] - features.missing_sums(rows)[:, index]
+        (excess, extra), n_called = sums[:, index], n_called[index]
+        variance = expected + extra - excess**2 / n_called
+        self._ratio[index] = variance / np.maximum(expected, 1e-9)
+        self.kept[index] = np.clip(variance / (row @ row), 1 / n, self.kept[index])
+        if null.trait.family.is_logistic:
+            found, foreseen = np.clip([cases, cases - excess], 0.25, n_called - 0.25)
+            self._shift[index] = np.log(found / (n_called - found) * (n_called - foreseen) / foreseen)
+            self._ratio[index] *= np.minimum(cases, n_called - cases) > 0.5
+
+    def called(self) -> Called:
+        features = self._features
+        share = np.maximum(features.n_called, 1) / features.n_samples
+        certainty = np.zeros(len(share))
+        for j, _, values in features.imputations:
+            imputed = values[0] @ values[0]
+            of_calls = max(features.squares[0, j] - imputed, 1e-9) / features.n_called[j]
+            certainty[j] = min(imputed / values.shape[1] / of_calls, 1)
+        # The part of a variant that others predict is seen in every sample, and only the rest needs the correction.
+        whole_share = certainty + (1 - certainty) * share
+        unpredicted = 1 - certainty / whole_share
+        ratio = 1 + unpredicted * (np.maximum(self._ratio, _LEAST_RATIO) - 1)
+        return Called(whole_share, ratio, unpredicted * self._shift, self._ratio > _LEAST_RATIO)
