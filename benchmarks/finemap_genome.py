@@ -20,8 +20,8 @@ from gwas_mpi.io.results.reading import read_rows
 N_SAMPLES, N_CHROMOSOMES, N_VARIANTS, SPACING = 8_000, 4, 2_000, 20_000
 """A chromosome has 2,000 variants in 40 Mb."""
 N_CAUSAL = 12
-SHARES = np.geomspace(0.06, 0.004, N_CAUSAL)
-"""Of the variance, for each causal variant: z-scores from about 22 down to 6."""
+SHARES = np.geomspace(0.15, 0.004, N_CAUSAL)
+"""Of the variance, for each causal variant: z-scores from about 35 down to 6."""
 
 
 class Study(NamedTuple):

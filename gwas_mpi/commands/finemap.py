@@ -20,11 +20,12 @@ from gwas_mpi.commands.frames import TraitTables
 from gwas_mpi.commands.hits import Hits
 from gwas_mpi.commands.loci import Locus, list_loci
 from gwas_mpi.commands.signatures import either_of
-from gwas_mpi.core.null_model import NullModel
 from gwas_mpi.core.records import Count
 from gwas_mpi.errors import GwasError, few
+from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.posterior import Posterior
-from gwas_mpi.finemapping.solver import Problem, Solution, Solver
+from gwas_mpi.finemapping.revision import Problem
+from gwas_mpi.finemapping.solver import Solution, Solver
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results import credible_sets, writing
@@ -111,7 +112,7 @@ class FinemapStep:
         self._step = session.claim([*self._tables.values(), *self._sets.values()], inputs, *settings)
         verify(session.backend, exercise)
         self._solver = Solver(session.backend, method, session.seed, regions.min_mac, regions.min_maf)
-        self._nulls: dict[tuple[str, str], NullModel] = {}
+        self._nulls: dict[tuple[str, str], Baseline] = {}
 
     def _take_traits(self) -> None:
         """All of them over the same samples, so that they share each reading of a locus."""
@@ -169,17 +170,17 @@ class FinemapStep:
     def _problems(self, loci: Sequence[Locus]) -> Iterator[Problem]:
         read = _remembering_last(self._read)  # so that the traits of a locus share it
         for locus in loci:
-            null = self._null_model(locus.trait, locus.chromosome)
-            yield Problem(read, locus.variants, null, locus.core, locus.before, locus.after)
+            baseline = self._baseline(locus.trait, locus.chromosome)
+            yield Problem(read, locus.variants, baseline, locus.core, locus.before, locus.after)
 
-    def _null_model(self, name: str, chromosome: str) -> NullModel:
+    def _baseline(self, name: str, chromosome: str) -> Baseline:
         """Those of the current chromosome are kept, while they fit."""
         if (name, chromosome) not in self._nulls:
-            kept = {key: null for key, null in self._nulls.items() if key[1] == chromosome}
-            taken = sum(2 * null.covariates.nbytes for null in kept.values())  # each has its `basis` too
+            kept = {key: baseline for key, baseline in self._nulls.items() if key[1] == chromosome}
+            taken = sum(2 * baseline.null.covariates.nbytes for baseline in kept.values())  # each has its `basis` too
             self._nulls = kept if taken < self._null_bytes else {}
             view = self._view_of(self._dataset.group_of(name))
-            self._nulls[name, chromosome] = view.null_model(self._traits[name], view.stratum(chromosome))
+            self._nulls[name, chromosome] = Baseline(view.null_model(self._traits[name], view.stratum(chromosome)))
         return self._nulls[name, chromosome]
 
     def _read(self, variants: np.ndarray) -> Array:

@@ -19,8 +19,10 @@ from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.screening import unusable_traits
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
+from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.posterior import Posterior
-from gwas_mpi.finemapping.solver import Problem, Solver
+from gwas_mpi.finemapping.revision import Problem
+from gwas_mpi.finemapping.solver import Solver
 from gwas_mpi.io.genotypes.matrix import encode
 from gwas_mpi.options.finemapping import Finemapping
 
@@ -69,7 +71,7 @@ def finemap_arrays(
         backend = open_backend(device)
         with backend.explaining_errors():
             verify(backend, exercise)
-            problem = Problem(lambda _: backend.to_device(encoded), np.arange(len(encoded)), null)
+            problem = Problem(lambda _: backend.to_device(encoded), np.arange(len(encoded)), Baseline(null))
             [(_, _, found)] = Solver(backend, settings, seed).solve([problem])
     return replace(
         found, additive_effect=found.additive_effect * alleles, dominance_effect=found.dominance_effect * alleles

@@ -69,7 +69,7 @@ def _ibss(
     likelihood: Likelihood, model: SingleEffectModel, n_effects: int
 ) -> Generator[Evidence, Effect | None, Ensemble]:
     """Yields the evidence for each single effect, and is sent its posterior."""
-    marginal = likelihood.evidence(n_features=2)
+    marginal = likelihood.marginal
     if not likelihood.root.first.any():
         return Ensemble([], marginal.z, n_sweeps=0, converged=True)
     effects: list[Fitted | None] = [None] * min(n_effects, len(likelihood.root.first))
@@ -119,17 +119,20 @@ def _ibss(
 
 
 def _start(likelihood: Likelihood, n_effects: int) -> list[Fitted]:
-    evidence = likelihood.score_test()
+    evidence = likelihood.score_test
     effects = []
     for variant, u in starting_effects(likelihood, evidence.z, n_effects):
-        alpha = np.zeros(evidence.z.shape[1])
-        alpha[variant] = 1
-        effect = Effect(alpha, mean=np.outer(u, alpha), square=u @ u, gain=np.inf)
-        effects.append(_in_samples(likelihood, evidence, effect))
+        effects.append(certain_effect(likelihood, evidence, variant, u))
         likelihood.add(effects[-1].fit)
     if effects:
         likelihood.estimate_noise(0.0)
     return effects
+
+
+def certain_effect(likelihood: Likelihood, evidence: Evidence, variant: int, u: np.ndarray) -> Fitted:
+    alpha = np.zeros(evidence.z.shape[1])
+    alpha[variant] = 1
+    return _in_samples(likelihood, evidence, Effect(alpha, mean=np.outer(u, alpha), square=u @ u, gain=np.inf))
 
 
 def _are_twins(one: Fitted, other: Fitted) -> bool:

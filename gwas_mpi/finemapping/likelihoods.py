@@ -6,19 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from gwas_mpi.backend.base import slices_for
 from gwas_mpi.core.covariates import project_out
 from gwas_mpi.core.logistic import expit, fit_logistic
-from gwas_mpi.core.null_model import NullModel
+from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.evidence import Cholesky, Evidence, class_evidence, class_scores, logistic_evidence
 from gwas_mpi.finemapping.features import Features
-from gwas_mpi.finemapping.missing import Called, contributions
-from gwas_mpi.finemapping.tails import HeavyTails
+from gwas_mpi.finemapping.missing import Called
 
 MIN_GENOTYPE_COUNT = 3
 """A variant may be dominant only if each genotype has this many samples."""
-_PRECISION = 1e-3
-"""The rounding step of a residual, relative to a typical one: far below what moves a Bayes factor."""
 _LEAST_NOISE = 1e-4
 """The residual variance is at least this share of the trait's, so that a perfect fit has finite z-scores."""
 _STRATUM = 0.5
@@ -37,15 +33,15 @@ class Likelihood(ABC):
     precision: float
     """The relative error in a fit."""
 
-    def __init__(self, features: Features, null: NullModel, called: Called, eligible: np.ndarray) -> None:
+    def __init__(self, features: Features, baseline: Baseline, called: Called, eligible: np.ndarray) -> None:
         """Only the variants that `eligible` marks may have an effect."""
         self.features = features
-        self.null = null
+        self.null = null = baseline.null
+        self._baseline = baseline
         self.noise = null.offset.variance_ratio
-        self._n_slices = max(2, slices_for(contributions(null)[None], _PRECISION))
         self._counts = called.share * features.class_sums(np.zeros((2, 1, 1)), np.array([features.n_samples]))[..., 0]
         allowed = np.array([eligible & called.varies, self._counts.min(axis=0) > MIN_GENOTYPE_COUNT - 0.5])
-        if (null.weights != null.trait.observed).any():
+        if baseline.has_weights:
             moments = features.moments(null.weights)
             rows = null.basis * null.weights
         else:
@@ -58,20 +54,26 @@ class Likelihood(ABC):
         self._spread = np.sqrt(called.variance_ratio)
 
     @staticmethod
-    def of(features: Features, null: NullModel, called: Called, eligible: np.ndarray) -> "Likelihood":
-        kind = _Logistic if null.trait.family.is_logistic else _Gaussian
-        return kind(features, null, called, eligible)
+    def of(features: Features, baseline: Baseline, called: Called, eligible: np.ndarray) -> "Likelihood":
+        kind = _Logistic if baseline.null.trait.family.is_logistic else _Gaussian
+        return kind(features, baseline, called, eligible)
 
     def fit_of(self, effects: np.ndarray) -> np.ndarray:
         """The fit of `effects` [2, n_variants]."""
         return project_out(self.features.combine(effects), self.null.basis, self.null.weights)
 
+    @cached_property
+    def marginal(self) -> Evidence:
+        """The `evidence` without any effect. It must be asked for before one is added."""
+        return self.evidence(n_features=2)
+
+    @cached_property
     def score_test(self) -> Evidence:
-        """The evidence without any effect, from the likelihood's slope and curvature there."""
-        return self._score_test(self._scores(contributions(self.null)))
+        """The same, from the likelihood's slope and curvature there."""
+        return self._score_test(self._scores(self._baseline.contributions))
 
     def _scores(self, row: np.ndarray, n_features: int = 2) -> np.ndarray:
-        return self.features.dot(row[None], self._n_slices, n_features)[:, 0]
+        return self.features.dot(row[None], self._baseline.n_slices, n_features)[:, 0]
 
     def _score_test(self, scores: np.ndarray) -> Evidence:
         return Evidence(self._inverse.transposed_times(scores) / (self._spread * self.noise**0.5), self._adjusted())
@@ -126,16 +128,13 @@ class Likelihood(ABC):
 class _Gaussian(Likelihood):
     precision = 1e-4
 
-    def __init__(self, features: Features, null: NullModel, called: Called, eligible: np.ndarray) -> None:
-        super().__init__(features, null, called, eligible)
-        self._residual = null.scaled_residual.copy()
-        self._tails = self._tails_of(self._residual)
-
-    def _tails_of(self, residual: np.ndarray) -> HeavyTails | None:
-        return HeavyTails.of((residual * np.sqrt(self.null.weights))[self.null.trait.observed])
+    def __init__(self, features: Features, baseline: Baseline, called: Called, eligible: np.ndarray) -> None:
+        super().__init__(features, baseline, called, eligible)
+        self._residual = self.null.scaled_residual.copy()
+        self._tails = baseline.tails
 
     def judge_tails(self, sure: Sequence[np.ndarray]) -> bool:
-        before, self._tails = self._tails, self._tails_of(self.null.scaled_residual - sum(sure))
+        before, self._tails = self._tails, self._baseline.tails_of(self.null.scaled_residual - sum(sure))
         return bool(before or self._tails)
 
     def _adjusted(self) -> Cholesky:
@@ -143,6 +142,10 @@ class _Gaussian(Likelihood):
 
     def contributions(self) -> np.ndarray:
         return self._residual * self.null.weights
+
+    @cached_property
+    def marginal(self) -> Evidence:
+        return self.evidence(n_features=2) if self._tails else self.score_test
 
     def add(self, fit: np.ndarray | float) -> None:
         self._residual -= fit
@@ -189,8 +192,9 @@ class _Logistic(Likelihood):
 
     precision = 3e-3
 
-    def __init__(self, features: Features, null: NullModel, called: Called, eligible: np.ndarray) -> None:
-        super().__init__(features, null, called, eligible)
+    def __init__(self, features: Features, baseline: Baseline, called: Called, eligible: np.ndarray) -> None:
+        super().__init__(features, baseline, called, eligible)
+        null = self.null
         self._predictor = np.array(null.predictor)
         self._anchor = np.median(self._predictor[null.trait.observed])
         self._shifts = _SHIFT_STEP * np.rint(called.log_odds_shift / _SHIFT_STEP)

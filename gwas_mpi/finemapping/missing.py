@@ -7,18 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gwas_mpi.core.null_model import NullModel
+from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.features import Features
 
 _SIGNIFICANT = 4
 """Standard errors. A smaller difference may be chance, and allowing for it would only jostle a strong signal's PIPs."""
 _LEAST_RATIO = 1e-3
 """If the called samples have less than this share of the trait's variance, it is as good as constant in them."""
-
-
-def contributions(null: NullModel) -> np.ndarray:
-    """[n_samples]: the row whose product with a feature is its score. Its variance is in proportion to the weights."""
-    return null.scaled_residual if null.trait.family.is_logistic else null.scaled_residual * null.weights
 
 
 class Called(NamedTuple):
@@ -35,7 +30,7 @@ class Called(NamedTuple):
 
 
 class Missingness:
-    def __init__(self, features: Features, null: NullModel) -> None:
+    def __init__(self, features: Features, baseline: Baseline) -> None:
         """Gives the exact means to the missing calls of the variants that are `informative`."""
         self._features = features
         n = features.n_samples
@@ -48,7 +43,7 @@ class Missingness:
         self._shift = np.zeros(len(n_called))
         if (features.n_called == n).all():
             return
-        row = contributions(null)
+        null, row = baseline.null, baseline.contributions
         weights = null.weights * (row @ row / null.weights.sum())
         rows = np.array([row, row * row - weights])  # each adds up to 0
         sums = -features.missing_sums(rows)

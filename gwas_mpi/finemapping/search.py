@@ -66,6 +66,7 @@ class _Search:
         self._log_prior = _LOG_SHAPE_PRIOR - np.log(self._usable[0].sum())
         self._rows: dict[tuple[int, int], np.ndarray] = {}
         self._recent: dict[frozenset[_Choice], np.ndarray] = {}
+        self._log_odds: dict[frozenset[_Choice], float] = {frozenset(): 0.0}
 
     def _row(self, variant: int, feature: int) -> np.ndarray:
         if (variant, feature) not in self._rows:
@@ -86,8 +87,11 @@ class _Search:
 
     def log_odds(self, chosen: list[_Choice]) -> float:
         """The log of the posterior odds against no effect."""
-        fit = self.fit(chosen)
-        return float(self._likelihood.log_likelihood_gain(fit.scores @ fit.scores)) - fit.cost
+        key = frozenset(chosen)
+        if key not in self._log_odds:
+            fit = self.fit(chosen)
+            self._log_odds[key] = float(self._likelihood.log_likelihood_gain(fit.scores @ fit.scores)) - fit.cost
+        return self._log_odds[key]
 
     def _extensions(self, chosen: list[_Choice]) -> np.ndarray:
         """[2, n_variants]: the `log_odds` with each variant added, with one feature or both."""
