@@ -121,7 +121,7 @@ class _Calls(Features):
         """`index` on the device; or every variant, where copying the rows would cost more than it saves."""
         return slice(None) if 2 * len(index) > len(self._codes) else self._backend.to_device(index)
 
-    def _cross_products(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    def cross_products(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         backend = self._backend
         tables = self._tables[0]
         own = backend.to_device(first)
@@ -181,7 +181,7 @@ class _Dosages(Features):
             self._levels, self._centres, put(index, np.int32), put(effects.T, np.float32)
         )
 
-    def _cross_products(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    def cross_products(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         if len(first) == 1:
             return self._dot(self._combined(first, np.eye(2, 1))[None], n_slices=2)[0][:, second]
         out = np.zeros((len(first), len(second)))

@@ -73,13 +73,11 @@ class Features(ABC):
         """[n_padded], on the device."""
 
     @abstractmethod
-    def _cross_products(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """[len(first), len(second)], of the centred dosages."""
+    def cross_products(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """[len(first), len(second)], of the centred dosages, without the imputations."""
 
     def impute(self, imputations: Sequence[Imputation]) -> None:
         """For variants that have none yet. Their features are centred again."""
-        if not self.imputations:
-            self._unimputed_squares = self.squares[0].copy()
         for one in imputations:
             self.mean[:, one.variant] += self._change(one).sum(axis=1) / self.n_samples
         self.imputations += imputations
@@ -127,13 +125,18 @@ class Features(ABC):
         return self._backend.to_host(self._combine(index, effects))[: len(self._observed)] * self._observed
 
     def correlations(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """[len(first), len(second)], of dosages; NaN for a constant variant. `first` is the shorter list.
+        """[len(first), len(second)], of dosages; NaN for a constant variant. `first` is the shorter list."""
+        if np.isin([one.variant for one in self.imputations], np.concatenate([first, second])).any():
+            products = np.array([self._products_with(variant)[second] for variant in first])
+        else:
+            products = self.cross_products(first, second)
+        length = np.sqrt(np.where(self.squares[0] > 1e-9, self.squares[0], np.nan))
+        return np.clip(products / np.outer(length[first], length[second]), -1, 1)
 
-        A missing call takes the mean here, even if it is imputed.
-        """
-        squares = self._unimputed_squares if self.imputations else self.squares[0]
-        length = np.sqrt(np.where(squares > 1e-9, squares, np.nan))
-        return np.clip(self._cross_products(first, second) / np.outer(length[first], length[second]), -1, 1)
+    def _products_with(self, variant: int) -> np.ndarray:
+        effects = np.zeros_like(self.mean)
+        effects[0, variant] = 1
+        return self.dot(self.combine(effects)[None], n_slices=2, n_features=1)[0, 0]
 
     def class_sums(self, products: np.ndarray, totals: np.ndarray) -> np.ndarray:
         """[3, n_variants, n_rows]: rows' sums over each genotype, from their `dot` products and their totals."""

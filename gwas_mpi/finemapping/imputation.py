@@ -21,6 +21,8 @@ _HARMLESS_Z = 0.5
 """What the missing calls of a variant without a rival may leave at its tags."""
 _SUSPECT = 9
 """A chi-square from which a variant is imputed in any case, if its missing calls depend on the trait."""
+_LEAST_R2 = 0.5
+"""With an effect's lead, in the samples that have both calls, for a variant to contend with it."""
 _MOST = 256
 """Variants that are imputed for one fit, those of the largest chi-square first."""
 _PANEL = 16
@@ -35,23 +37,36 @@ _RIDGE = 0.1
 
 def contenders(features: Features, missingness: Missingness, ensemble: Ensemble) -> np.ndarray:
     """The variants, not yet imputed, whose missing calls may have changed the fit."""
-    if not ensemble.effects:
+    if not ensemble.effects or (missingness.kept == 1).all():
         return np.zeros(0, int)
-    kept = missingness.kept
-    lost = 1 - kept
+    is_new = np.ones(len(missingness.kept), bool)
+    is_new[[one.variant for one in features.imputations]] = False
     marginal = (ensemble.marginal**2).sum(axis=0)
-    chi_squares = np.array([marginal, *(effect.chi_square for effect in ensemble.effects)])
-    largest = chi_squares.max(axis=0)
+    priority = np.zeros(len(marginal))
+    for chi_square in (marginal, *(effect.chi_square for effect in ensemble.effects)):
+        is_suspect = missingness.informative & (chi_square > _SUSPECT)
+        is_needed = is_suspect | _contends(features, missingness.kept, chi_square, marginal, is_new)
+        priority = np.maximum(priority, (is_needed & is_new) * (1 + chi_square / missingness.kept))
+    return np.argsort(-priority, kind="stable")[: min(_MOST, np.count_nonzero(priority))]
+
+
+def _contends(
+    features: Features, kept: np.ndarray, chi_square: np.ndarray, marginal: np.ndarray, is_new: np.ndarray
+) -> np.ndarray:
+    """Marks the variants that may be the cause of one effect, and have lost enough of it to matter."""
+    lead = chi_square.argmax(keepdims=True)
+    best = chi_square[lead]
+    lost = 1 - kept
     # The most that z could be with all calls: its expectation, and three standard errors.
-    reach = (np.sqrt(chi_squares) + 3 * np.sqrt(lost)) ** 2 / kept
-    contends = reach > chi_squares.max(axis=1, keepdims=True) - OUT_OF_REACH
-    has_rival = (contends & (contends.sum(axis=1, keepdims=True) > 1)).any(axis=0)
-    needed = has_rival & (largest * lost > _HARMLESS_LOSS)
-    needed |= contends.any(axis=0) & (np.sqrt(largest) * lost > _HARMLESS_Z)
-    needed = (needed | missingness.informative) & (largest > _SUSPECT)
-    needed[[one.variant for one in features.imputations]] = False
-    index = np.flatnonzero(needed)
-    return index[np.argsort(-largest[index], kind="stable")[:_MOST]]
+    contends = (np.sqrt(chi_square) + 3 * np.sqrt(lost)) ** 2 / kept > best - OUT_OF_REACH
+    whole = np.maximum(best, marginal)
+    matters = (np.sqrt(whole) * lost > _HARMLESS_Z) | ((whole * lost > _HARMLESS_LOSS) & (contends.sum() > 1))
+    needed = contends & matters & is_new & (best > _SUSPECT)
+    if needed.any():
+        call_rate = features.n_called / features.n_samples
+        squared = features.correlations(lead, np.arange(len(kept)))[0] ** 2
+        needed &= squared > _LEAST_R2 * call_rate * call_rate[lead]
+    return needed
 
 
 def imputations(
@@ -70,7 +85,7 @@ def imputations(
         is_missing = np.isnan(dosages) & observed
         rates = 1 - features.missing_sums(is_missing) / is_missing.sum(axis=1, keepdims=True)
         is_useful = rates > _SAME_BATCH * call_rate
-        strengths = np.nan_to_num(features.correlations(panel, everyone) ** 2) * is_useful
+        strengths = features.cross_products(panel, everyone) ** 2 / np.maximum(features.squares[0], 1e-9) * is_useful
         for k, variant in enumerate(panel.tolist()):
             tags = np.union1d(np.argsort(-strengths[k], kind="stable")[:_N_TAGS], leads)
             tags = tags[is_useful[k, tags]]

@@ -14,6 +14,8 @@ _SIGNIFICANT = 4
 """Standard errors. A smaller difference may be chance, and allowing for it would only jostle a strong signal's PIPs."""
 _LEAST_RATIO = 1e-3
 """If the called samples have less than this share of the trait's variance, it is as good as constant in them."""
+_BEYOND_CHANCE = 30
+"""The part of a chi-square above this is signal. Scaling it for an imputed variant would hand the effect to a tag."""
 
 
 class Called(NamedTuple):
@@ -33,6 +35,7 @@ class Missingness:
     def __init__(self, features: Features, baseline: Baseline) -> None:
         """Gives the exact means to the missing calls of the variants that are `informative`."""
         self._features = features
+        self._row = baseline.contributions
         n = features.n_samples
         n_called = np.maximum(features.n_called, 1)
         self.informative = np.zeros(len(n_called), bool)
@@ -57,11 +60,20 @@ class Missingness:
         (excess, extra), n_called = sums[:, index], n_called[index]
         variance = expected + extra - excess**2 / n_called
         self._ratio[index] = variance / np.maximum(expected, 1e-9)
-        self.kept[index] = np.clip(variance / (row @ row), 1 / n, self.kept[index])
+        # More variance is more information about log odds, but less about a mean.
+        information = np.maximum(self._ratio[index], _LEAST_RATIO) ** (1 if null.trait.family.is_logistic else -1)
+        self.kept[index] *= np.minimum(information, 1)
         if null.trait.family.is_logistic:
             found, foreseen = np.clip([cases, cases - excess], 0.25, n_called - 0.25)
             self._shift[index] = np.log(found / (n_called - found) * (n_called - foreseen) / foreseen)
             self._ratio[index] *= np.minimum(cases, n_called - cases) > 0.5
+
+    def _chi_square(self) -> np.ndarray:
+        """Roughly, of each variant's additive test, as if its calls were missing at random."""
+        features = self._features
+        row = self._row
+        scores = features.dot(row[None], n_slices=2, n_features=1)[0, 0]
+        return scores**2 / np.maximum(features.squares[0], 1e-9) / (row @ row / features.n_samples)
 
     def called(self) -> Called:
         features = self._features
@@ -74,5 +86,7 @@ class Missingness:
         # The part of a variant that others predict is seen in every sample, and only the rest needs the correction.
         whole_share = certainty + (1 - certainty) * share
         unpredicted = 1 - certainty / whole_share
+        if (certainty * self.informative).any():
+            unpredicted *= 1 - certainty * (1 - _BEYOND_CHANCE / np.maximum(self._chi_square(), _BEYOND_CHANCE))
         ratio = 1 + unpredicted * (np.maximum(self._ratio, _LEAST_RATIO) - 1)
         return Called(whole_share, ratio, unpredicted * self._shift, self._ratio > _LEAST_RATIO)
