@@ -180,7 +180,7 @@ class FinemapStep:
             taken = sum(2 * baseline.null.covariates.nbytes for baseline in kept.values())  # each has its `basis` too
             self._nulls = kept if taken < self._null_bytes else {}
             view = self._view_of(self._dataset.group_of(name))
-            self._nulls[name, chromosome] = Baseline(view.null_model(self._traits[name], view.stratum(chromosome)))
+            self._nulls[name, chromosome] = Baseline.of(view.null_model(self._traits[name], view.stratum(chromosome)))
         return self._nulls[name, chromosome]
 
     def _read(self, variants: np.ndarray) -> Array:

@@ -71,7 +71,7 @@ def finemap_arrays(
         backend = open_backend(device)
         with backend.explaining_errors():
             verify(backend, exercise)
-            problem = Problem(lambda _: backend.to_device(encoded), np.arange(len(encoded)), Baseline(null))
+            problem = Problem(lambda _: backend.to_device(encoded), np.arange(len(encoded)), Baseline.of(null))
             [(_, _, found)] = Solver(backend, settings, seed).solve([problem])
     return replace(
         found, additive_effect=found.additive_effect * alleles, dominance_effect=found.dominance_effect * alleles

@@ -19,7 +19,7 @@ _TWIN_GAIN = 3
 """The log Bayes factor that both twins must exceed. Weak effects overlap just by being diffuse."""
 _TWIN_OVERLAP = 0.7
 """The share of their alphas that twins must have in common."""
-_SURE_GAIN = 10
+SURE_GAIN = 10
 """An effect with this log Bayes factor is no chance extreme of the noise, whose tails are then judged without it."""
 _TYPICAL_CHI_SQUARE = 400
 """If the noise changes by a factor r, a z-score moves by about z log(r) / 2. This z^2 stands for every effect's."""
@@ -108,7 +108,7 @@ def _ibss(
         likelihood.estimate_noise(sum(one.uncertainty for one in effects if one))
         if any(effects):
             drift += _TYPICAL_CHI_SQUARE / 4 * np.log(likelihood.noise / old_noise) ** 2
-        sure = [one.fit for one in effects if one and one.gain > _SURE_GAIN]
+        sure = [one.fit for one in effects if one and one.gain > SURE_GAIN]
         if len(sure) > n_sure:
             n_sure = len(sure)
             if likelihood.judge_tails(sure):

@@ -83,7 +83,7 @@ class Likelihood(ABC):
         """[3, n_variants]: each genotype's sum of the weights."""
         weights = self.null.weights
         sums = self.features.class_sums(self.features.dot(weights[None], n_slices=2), weights.sum())[..., 0]
-        return np.maximum(sums * self._called.share, 1e-6)
+        return np.maximum(sums * self._called.weight_share, 1e-6)
 
     def correlations(self, variant: int, feature: int) -> np.ndarray:
         """[2, n_variants]: of one of `score_test`'s z-scores with all of them."""
@@ -198,7 +198,7 @@ class _Logistic(Likelihood):
         self._predictor = np.array(null.predictor)
         self._anchor = np.median(self._predictor[null.trait.observed])
         self._shifts = _SHIFT_STEP * np.rint(called.log_odds_shift / _SHIFT_STEP)
-        self._count_factor = called.share.copy()
+        self._count_factor = called.weight_share.copy()
         risks = self._predictor[null.trait.observed]
         for shift in np.unique(self._shifts[self._shifts != 0]):
             risk = expit(risks + shift)

@@ -1,6 +1,6 @@
-"""What a locus is fitted with: the far variants that rival its effects, and imputations where missing calls matter.
+"""What a locus is fitted with: the far variants that rival its effects, its samples' weights, and imputed calls.
 
-Both are found from a fit, which is then made again. The strongest variant alone usually shows them all beforehand.
+Each is found from a fit, which is then made again. The strongest variant alone usually shows them all beforehand.
 """
 
 from collections.abc import Callable
@@ -11,10 +11,10 @@ import numpy as np
 
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.layout import Array
-from gwas_mpi.finemapping.baseline import Baseline
+from gwas_mpi.finemapping.baseline import Baseline, is_constant
 from gwas_mpi.finemapping.encodings import features_of
 from gwas_mpi.finemapping.features import Features
-from gwas_mpi.finemapping.ibss import Ensemble, certain_effect
+from gwas_mpi.finemapping.ibss import SURE_GAIN, Ensemble, certain_effect
 from gwas_mpi.finemapping.imputation import contenders, imputations
 from gwas_mpi.finemapping.likelihoods import Likelihood
 from gwas_mpi.finemapping.missing import Missingness
@@ -23,8 +23,9 @@ from gwas_mpi.finemapping.rivals import Rivalry
 _SIGNIFICANT = 30
 """The chi-square from which the strongest variant is taken to foretell an effect."""
 _MOST_WIDENINGS = 3
+_MOST_REWEIGHTINGS = 2
 _MOST_IMPUTATIONS = 4
-"""Fits of a locus that follow from new rivals, and from new imputations. One of each is usually enough."""
+"""Fits of a locus that follow from new rivals, weights and imputations. One of each is usually enough."""
 _LEAST_BLOCK = 256
 """Far variants are read, and join a locus, as many at a time as it has itself, but at least this many."""
 _LEAST_IN_CORE = 0.01
@@ -53,6 +54,9 @@ class LocusFit:
     def __init__(self, backend: Backend, problem: Problem, eligible: Callable[[Features], np.ndarray]) -> None:
         self._backend = backend
         self._problem = problem
+        self._baseline = problem.baseline
+        self._batches: list[np.ndarray] = []
+        self._n_reweightings = 0
         self._eligible = eligible
         self._far = np.concatenate([problem.before, problem.after])
         self._candidates = np.arange(len(self._far))
@@ -70,7 +74,7 @@ class LocusFit:
         return len(self._rivals) > 0
 
     def _features_of(self, variants: np.ndarray) -> Features:
-        return features_of(self._backend, self._problem.read(variants), self._problem.baseline.null.trait.observed)
+        return features_of(self._backend, self._problem.read(variants), self._baseline.null.trait.observed)
 
     def _load(self) -> None:
         problem = self._problem
@@ -79,14 +83,14 @@ class LocusFit:
         start, stop, _ = problem.core.indices(len(problem.variants))
         self.core = slice(n_before + start, n_before + stop)
         self._features = self._features_of(self.variants)
-        self._missingness = Missingness(self._features, problem.baseline)
+        self._missingness = Missingness(self._features, self._baseline)
         self._n_imputations = 0
         self._restart()
 
     def _restart(self) -> None:
         features = self._features
         called = self._missingness.called()
-        self.likelihood = Likelihood.of(features, self._problem.baseline, called, self._eligible(features))
+        self.likelihood = Likelihood.of(features, self._baseline, called, self._eligible(features))
 
     def _anticipate(self) -> bool:
         """`revise`, for an effect of the strongest variant alone."""
@@ -109,7 +113,7 @@ class LocusFit:
         if self._n_imputations:  # a variant's own test stays that of its calls
             ensemble = replace(ensemble, marginal=self.ensemble.marginal)
         self.ensemble = ensemble
-        return self._widen() or self._impute()
+        return self._widen() or self._reweight() or self._impute()
 
     def _widen(self) -> bool:
         effects = [one for one in self.ensemble.effects if one.alpha[self.core].sum() > _LEAST_IN_CORE]
@@ -137,13 +141,35 @@ class LocusFit:
         self._load()
         return True
 
+    def _reweight(self) -> bool:
+        """A batch that lacks calls may have a variance of its own. So may a genotype, if the trait is skewed."""
+        baseline = self._baseline
+        if baseline.null.trait.family.is_logistic or self._n_reweightings == _MOST_REWEIGHTINGS:
+            return False
+        sure = [one.fit for one in self.ensemble.effects if one.gain > SURE_GAIN]
+        fit = np.sum(sure, axis=0)
+        if self._missingness.informative.any():
+            values = baseline.null.trait.values
+            # Where the trait is constant, there are no effects to give the weight to.
+            sides = ((batch, (values[batch], values[~batch])) for batch in self._missingness.batches())
+            self._batches += [batch for batch, both in sides if not any(map(is_constant, both))]
+        if not (self._batches or (sure and baseline.tails)):
+            return False
+        reweighted = baseline.reweighted(np.vstack([*self._batches, fit] if sure else self._batches), fit)
+        if not reweighted:
+            return False
+        self._baseline = reweighted
+        self._n_reweightings += 1
+        self._load()
+        return True
+
     def _impute(self) -> bool:
         features = self._features
         index = contenders(features, self._missingness, self.ensemble)
         if not len(index) or self._n_imputations == _MOST_IMPUTATIONS:
             return False
         leads = np.array([effect.alpha.argmax() for effect in self.ensemble.effects])
-        null = self._problem.baseline.null
+        null = self._baseline.null
         features.impute(list(imputations(features, null, index, leads, self._missingness.informative)))
         self._n_imputations += 1
         self._restart()
