@@ -85,14 +85,16 @@ class _Tested:
         self._chromosome = _chromosome_numbers(self._variants, genotyped)
         self._strength = table["neg_log_10_p_value"].cast(pa.float64()).fill_null(0).to_numpy()
 
-    def _match(self, rows: np.ndarray, among: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def _match(
+        self, rows: np.ndarray, among: np.ndarray | None = None, by_id: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The genotyped variants that some of these `rows` name, and whether each row names any."""
         genotyped = self._genotyped
         tested = self._variants.take(rows)
         if among is None:
             among = np.flatnonzero(_is_in(genotyped.position, tested.position.cast(genotyped.position.type)))
-        ours = _identities(genotyped.take(among), genotyped.chromosomes[1][among])
-        theirs = _identities(tested, self._chromosome[rows])
+        ours = _identities(genotyped.take(among), genotyped.chromosomes[1][among], by_id)
+        theirs = _identities(tested, self._chromosome[rows], by_id)
         return among[_is_in(ours, theirs)], _is_in(theirs, ours)
 
     def _rows_below(self, limit: float) -> np.ndarray:
@@ -108,6 +110,9 @@ class _Tested:
         """The same as indexes. Stops if the genotypes lack any that `--extract` and `--exclude` would leave."""
         rows = self._rows_below(limit)
         found, is_found = self._match(rows)
+        # On another build, some other variant may happen to have a hit's position and alleles.
+        ids = self._variants.rsid.take(rows)
+        is_found &= ~_has_id_in(ids, self._genotyped) | self._match(rows, found, by_id=True)[1]
         absent = self._variants.take(rows[~is_found])
         if len(absent) and (is_wanted := listed(absent)).any():
             raise GwasError(_why_absent(absent.take(np.flatnonzero(is_wanted)), len(rows), self._genotyped, name))
@@ -128,10 +133,15 @@ def _why_absent(absent: Variants, n_hits: int, genotyped: Variants, name: str) -
     names, own = absent.spellings
     first = f"{names[own[0]]}:{absent.position[0]} {absent.ref[0]}/{absent.alt[0]}"
     message = f"--hits: {len(absent):,} of the {n_hits:,} hits of {name} are not in --geno, the first at {first}"
-    is_named = ~_is_in(absent.rsid, pa.array([".", "NA", "#NA"], absent.rsid.type))
-    if n_moved := int((is_named & _is_in(absent.rsid, genotyped.rsid)).sum()):
+    if n_moved := int(_has_id_in(absent.rsid, genotyped).sum()):
         message += f"; {n_moved:,} have their IDs at other positions or with other alleles, as on another genome build"
     return f"{message}; give all the genotypes that were tested, or name those hits in --exclude, or use --region"
+
+
+def _has_id_in(ids: pa.Array, genotyped: Variants) -> np.ndarray:
+    """The genotypes' IDs are many, so the few `ids` are the ones that are hashed."""
+    known = genotyped.rsid.filter(pc.is_in(genotyped.rsid, ids))
+    return _is_in(ids, known) & ~_is_in(ids, pa.array([".", "NA", "#NA"], ids.type))
 
 
 def _is_in(values: pa.Array, others: pa.Array) -> np.ndarray:
@@ -153,14 +163,15 @@ def _chromosome_numbers(tested: Variants, genotyped: Variants) -> np.ndarray:
     return np.array([numbers.get(chromosomes.find(name, numbers) or "", -1) for name in names], int)[own]
 
 
-def _identities(variants: Variants, chromosome: np.ndarray) -> pa.Array:
+def _identities(variants: Variants, chromosome: np.ndarray, by_id: bool) -> pa.Array:
     """Text that names a variant in every layout, whichever allele is counted.
 
-    GWAS-SSF drops most IDs, and has its alleles in capitals. So the ID counts only where the position is unknown.
+    GWAS-SSF drops most IDs, and has its alleles in capitals. So the ID counts only `by_id`, or where the
+    position is unknown.
     """
     text = pa.large_string()
     alleles = pc.ascii_upper(variants.alt), pc.ascii_upper(variants.ref)
-    rsid = pc.if_else(pc.greater(variants.position, 0), pa.scalar("", text), variants.rsid.cast(text))
+    rsid = pc.if_else((variants.position.to_numpy() > 0) & (not by_id), pa.scalar("", text), variants.rsid.cast(text))
     parts = (
         pa.array(chromosome),
         variants.position,

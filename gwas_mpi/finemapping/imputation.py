@@ -31,8 +31,8 @@ _N_TAGS = 12
 """The most correlated variants that a regression takes. More add little in a block of LD."""
 _SAME_BATCH = 0.8
 """A tag is of no use if its call rate where it is needed is under this share of its usual one."""
-_RIDGE = 0.1
-"""In squared alleles. It settles the coefficients of copies, and is small beside a single carrier."""
+_RIDGE = 2
+"""In squared alleles. It shares the coefficient among near copies, which only a few samples tell apart."""
 
 
 def contenders(features: Features, missingness: Missingness, ensemble: Ensemble) -> np.ndarray:
@@ -89,12 +89,18 @@ def imputations(
         for k, variant in enumerate(panel.tolist()):
             tags = np.union1d(np.argsort(-strengths[k], kind="stable")[:_N_TAGS], leads)
             tags = tags[is_useful[k, tags]]
-            rows = _centred(features, tags, features.dosages(tags)).reshape(-1, len(observed))
+            additive, dominance = _centred(features, tags, features.dosages(tags))
             if informative[variant]:
-                rows = np.vstack([rows, null.covariates[1:] * np.sqrt(features.n_samples)])
-            targets = _centred(features, panel[k : k + 1], dosages[k : k + 1])[:, 0]
+                additive = np.vstack([additive, null.covariates[1:] * np.sqrt(features.n_samples)])
+            dosage, heterozygosity = _centred(features, panel[k : k + 1], dosages[k : k + 1])[:, 0]
+            is_called = observed & ~is_missing[k]
             samples = np.flatnonzero(is_missing[k])
-            yield Imputation(variant, samples, _predicted(targets, rows, observed & ~is_missing[k], samples))
+            # Alleles travel on haplotypes, so a dosage is linear in the tags' dosages.
+            values = [
+                _predicted(dosage, additive, is_called, samples),
+                _predicted(heterozygosity, np.vstack([additive, dominance]), is_called, samples),
+            ]
+            yield Imputation(variant, samples, np.array(values))
 
 
 def _centred(features: Features, index: np.ndarray, dosages: np.ndarray) -> np.ndarray:
@@ -104,9 +110,9 @@ def _centred(features: Features, index: np.ndarray, dosages: np.ndarray) -> np.n
     return both
 
 
-def _predicted(targets: np.ndarray, rows: np.ndarray, is_called: np.ndarray, samples: np.ndarray) -> np.ndarray:
-    """[2, len(samples)]: by the least-squares fit of `targets` to `rows` and an intercept, where they are called."""
+def _predicted(target: np.ndarray, rows: np.ndarray, is_called: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    """In `samples`, by the least-squares fit of `target` to `rows` and an intercept, where it is called."""
     rows = np.vstack([np.ones(rows.shape[1]), rows])
     known = rows * is_called
     ridge = _RIDGE * np.diag(np.arange(len(rows)) > 0)
-    return np.linalg.solve(known @ known.T + ridge, known @ targets.T).T @ rows[:, samples]
+    return np.linalg.solve(known @ known.T + ridge, known @ target) @ rows[:, samples]

@@ -12,6 +12,7 @@ from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.evidence import Cholesky, Evidence, class_evidence, class_scores, logistic_evidence
 from gwas_mpi.finemapping.features import Features
 from gwas_mpi.finemapping.missing import Called
+from gwas_mpi.finemapping.tails import HeavyTails
 
 MIN_GENOTYPE_COUNT = 3
 """A variant may be dominant only if each genotype has this many samples."""
@@ -68,8 +69,13 @@ class Likelihood(ABC):
         return self.evidence(n_features=2)
 
     @cached_property
+    def tests(self) -> np.ndarray:
+        """[2, n_variants]: the z-scores that are reported of each variant alone. The same holds of them."""
+        return self.marginal.z
+
+    @cached_property
     def score_test(self) -> Evidence:
-        """The same, from the likelihood's slope and curvature there."""
+        """The evidence without any effect, from the likelihood's slope and curvature there."""
         return self._score_test(self._scores(self._baseline.contributions))
 
     def _scores(self, row: np.ndarray, n_features: int = 2) -> np.ndarray:
@@ -147,23 +153,30 @@ class _Gaussian(Likelihood):
     def marginal(self) -> Evidence:
         return self.evidence(n_features=2) if self._tails else self.score_test
 
+    @cached_property
+    def tests(self) -> np.ndarray:
+        return (self._tilted(self._tails, is_test=True) if self._tails else self.score_test).z
+
     def add(self, fit: np.ndarray | float) -> None:
         self._residual -= fit
 
     def evidence(self, n_features: int) -> Evidence:
-        if not self._tails:
-            return self._score_test(self._scores(self.contributions(), n_features))
+        if self._tails:
+            return self._tilted(self._tails, is_test=False)
+        return self._score_test(self._scores(self.contributions(), n_features))
+
+    def _tilted(self, tails: HeavyTails, is_test: bool) -> Evidence:
         root = self._adjusted()
         weights = self._class_weights
         plain = Cholesky.of_classes(weights)
         sample_weights = self.null.weights
-        bound = self._tails.bound / np.sqrt(np.where(sample_weights > 0, sample_weights, 1))
+        bound = tails.bound / np.sqrt(np.where(sample_weights > 0, sample_weights, 1))
         clipped = project_out(np.clip(self._residual, -bound, bound), self.null.basis, sample_weights)
         sums = np.array([self._class_scores(row * sample_weights, plain) for row in (self._residual, clipped)])
         # Uncertain dosages spread a few carriers over many samples, so they count by the information that is left.
         left = np.clip((self.root.first / plain.first) ** 2, 1e-6, 1)
         deviation = (self.noise / self.null.offset.variance_ratio) ** 0.5
-        kept = self._tails.kept_share(sums / np.sqrt(weights), np.maximum(self._counts, 1e-6) * left, deviation)
+        kept = tails.kept_share(sums / np.sqrt(weights), np.maximum(self._counts, 1e-6) * left, deviation, is_test)
         tilted = class_evidence(weights * kept, sums[0] / weights)
         return Evidence(tilted.z * root.usable, tilted.root @ plain.inverse() @ root)
 

@@ -75,7 +75,9 @@ class Posterior:
         return Posterior(**{field.name: arrays[field.name] for field in fields(Posterior)})
 
 
-def summarise(likelihood: Likelihood, ensemble: Ensemble, core: slice, options: Finemapping) -> Posterior:
+def summarise(
+    likelihood: Likelihood, ensemble: Ensemble, tests: np.ndarray, core: slice, options: Finemapping
+) -> Posterior:
     """Only the sets whose most probable variant is in `core` are kept."""
     features = likelihood.features
     n_variants = len(features.frequency)
@@ -88,12 +90,12 @@ def summarise(likelihood: Likelihood, ensemble: Ensemble, core: slice, options: 
     own = range(n_variants)[core]
     own_effects = [effect for effect in ensemble.effects if int(effect.alpha.argmax()) in own]
     sets = _credible_sets(features, own_effects, options)[: int(options.max_effects)]
-    top = sets[0].effect.alpha.argmax() if sets else own[np.abs(ensemble.marginal[0, core]).argmax()]
+    top = sets[0].effect.alpha.argmax() if sets else own[np.abs(np.nan_to_num(tests[0, core])).argmax()]
     return Posterior(
         pip=np.minimum(pip, 1),
         additive_effect=beta[0],
         dominance_effect=beta[1],
-        z=np.where(likelihood.root.usable, ensemble.marginal, np.nan),
+        z=tests,
         r2=features.correlations(np.array([top]), np.arange(n_variants))[0] ** 2,
         frequency=np.where(features.n_called > 0, features.frequency, np.nan),
         n_called=features.n_called,

@@ -4,7 +4,6 @@ Each is found from a fit, which is then made again. The strongest variant alone 
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +85,8 @@ class LocusFit:
         self._missingness = Missingness(self._features, self._baseline)
         self._n_imputations = 0
         self._restart()
+        self.tests = np.where(self.likelihood.root.usable, self.likelihood.tests, np.nan)
+        """Of each variant alone, on its own calls."""
 
     def _restart(self) -> None:
         features = self._features
@@ -110,8 +111,6 @@ class LocusFit:
 
     def revise(self, ensemble: Ensemble) -> bool:
         """Takes the fit of `likelihood`, and returns whether there is a new one to fit."""
-        if self._n_imputations:  # a variant's own test stays that of its calls
-            ensemble = replace(ensemble, marginal=self.ensemble.marginal)
         self.ensemble = ensemble
         return self._widen() or self._reweight() or self._impute()
 

@@ -51,7 +51,9 @@ class Solver:
             ensembles = fit_ensembles([fit.likelihood for fit in waiting], self._model, sizes)
             waiting = [fit for fit, ensemble in zip(waiting, ensembles, strict=True) if fit.revise(ensemble)]
         return [
-            Solution(fit.variants, fit.core, summarise(fit.likelihood, fit.ensemble, fit.core, self._options))
+            Solution(
+                fit.variants, fit.core, summarise(fit.likelihood, fit.ensemble, fit.tests, fit.core, self._options)
+            )
             for fit in fits
         ]
 

@@ -77,16 +77,18 @@ class HeavyTails:
         )
         return HeavyTails(centred) if is_heavy else None
 
-    def kept_share(self, z: np.ndarray, counts: np.ndarray, deviation: float) -> np.ndarray:
+    def kept_share(self, z: np.ndarray, counts: np.ndarray, deviation: float, is_test: bool) -> np.ndarray:
         """[3, n_variants]: of each genotype's Gaussian gain z^2 / 2, where z takes the noise to have `deviation`.
 
         `z` [2, 3, n_variants] is of the residuals as they are, and clipped. One outlier among k of n samples still
         gains up to ln(n / k). That is taken off too, as far as the tails have already lowered the gain, so that no
-        single sample makes a set.
+        single sample makes a set; unless the result `is_test`, and so needs only the right tail.
         """
         gaussian = np.maximum(z[0] ** 2 / 2, 1e-12)
         means = z * (z * z[0] > 0) * deviation / np.sqrt(counts)
         gains = [counts * rate(mean) for rate, mean in zip(self._rates, means, strict=True)]
+        if is_test:
+            return np.maximum(gains[0], 1e-12) / gaussian
         gain = np.clip(np.maximum(*gains), 1e-12, gaussian)
         one_sample = np.minimum(np.log(counts.sum(axis=0) / counts), gaussian - gain)
         return np.maximum(gain - one_sample, np.minimum(gain, _HARMLESS_GAIN)) / gaussian
