@@ -7,7 +7,6 @@ import numpy as np
 from gwas_mpi.backend.base import slices_for
 from gwas_mpi.core.covariates import further_basis, orthonormal_basis, project_out
 from gwas_mpi.core.null_model import NullModel
-from gwas_mpi.core.traits import Trait
 from gwas_mpi.core.variance import relative_variances
 from gwas_mpi.finemapping.tails import HeavyTails
 
@@ -48,8 +47,11 @@ class Baseline:
             [variances] = relative_variances([null])
         return Baseline(null, variances)
 
-    def reweighted(self, rows: np.ndarray, fit: np.ndarray | float) -> "Baseline | None":
-        """With the variances that `rows` help to foretell of what `fit` leaves; or None if they change little."""
+    def reweighted(self, rows: np.ndarray, fit: np.ndarray | float, floor: float) -> "Baseline | None":
+        """With the variances that `rows` help to foretell of what `fit` leaves; or None if they change little.
+
+        No variance falls below the share `floor` of what it is now.
+        """
         plain = self._plain
         basis = np.vstack([plain.covariates, further_basis(plain.covariates, rows, plain.weights)])
         left = project_out(plain.residual - fit * self.null.dispersion**0.5, plain.covariates, plain.weights)
@@ -58,7 +60,9 @@ class Baseline:
         [variances] = relative_variances([replace(plain, covariates=basis, residual=left, dispersion=dispersion)])
         if variances is None:
             return None
-        change = np.log(variances if self._variances is None else variances / self._variances)
+        now = 1 if self._variances is None else self._variances
+        variances = np.maximum(variances, floor * now)
+        change = np.log(variances / now)
         return Baseline(plain, variances) if np.abs(change).max() > _LEAST_CHANGE else None
 
     def tails_of(self, residual: np.ndarray) -> HeavyTails | None:

@@ -13,9 +13,11 @@ from gwas_mpi.backend.layout import Array
 from gwas_mpi.finemapping.baseline import Baseline, is_constant
 from gwas_mpi.finemapping.encodings import features_of
 from gwas_mpi.finemapping.features import Features
+from gwas_mpi.finemapping.gaussian import Gaussian
 from gwas_mpi.finemapping.ibss import SURE_GAIN, Ensemble, certain_effect
 from gwas_mpi.finemapping.imputation import contenders, imputations
 from gwas_mpi.finemapping.likelihoods import Likelihood
+from gwas_mpi.finemapping.logistic import Logistic
 from gwas_mpi.finemapping.missing import Missingness
 from gwas_mpi.finemapping.rivals import Rivalry
 
@@ -25,6 +27,8 @@ _MOST_WIDENINGS = 3
 _MOST_REWEIGHTINGS = 2
 _MOST_IMPUTATIONS = 4
 """Fits of a locus that follow from new rivals, weights and imputations. One of each is usually enough."""
+_LEAST_OF_GENOTYPE = 0.2
+"""Of a sample's variance. A genotype in which a trait is nearly always 0 must not take all the weight."""
 _LEAST_BLOCK = 256
 """Far variants are read, and join a locus, as many at a time as it has itself, but at least this many."""
 _LEAST_IN_CORE = 0.01
@@ -91,7 +95,8 @@ class LocusFit:
     def _restart(self) -> None:
         features = self._features
         called = self._missingness.called()
-        self.likelihood = Likelihood.of(features, self._baseline, called, self._eligible(features))
+        kind = Logistic if self._baseline.null.trait.family.is_logistic else Gaussian
+        self.likelihood: Likelihood = kind(features, self._baseline, called, self._eligible(features))
 
     def _anticipate(self) -> bool:
         """`revise`, for an effect of the strongest variant alone."""
@@ -152,9 +157,10 @@ class LocusFit:
             # Where the trait is constant, there are no effects to give the weight to.
             sides = ((batch, (values[batch], values[~batch])) for batch in self._missingness.batches())
             self._batches += [batch for batch, both in sides if not any(map(is_constant, both))]
-        if not (self._batches or (sure and baseline.tails)):
+        if not (self._batches or (sure and baseline.tails and not self._n_reweightings)):
             return False
-        reweighted = baseline.reweighted(np.vstack([*self._batches, fit] if sure else self._batches), fit)
+        rows = np.vstack([*self._batches, fit] if sure else self._batches)
+        reweighted = baseline.reweighted(rows, fit, floor=0 if self._batches else _LEAST_OF_GENOTYPE)
         if not reweighted:
             return False
         self._baseline = reweighted
