@@ -137,12 +137,12 @@ def test_hits_that_the_genotypes_lack_are_refused(shadowed, tmp_path):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("n_homozygotes", [1, 3])
+@pytest.mark.parametrize(("n_homozygotes", "heterozygosity"), [(1, 0), (1, 0.02), (3, 0.02)])
 @pytest.mark.parametrize("outlier", [7, 12, 500])
-def test_one_outlier_in_a_rare_homozygote_gives_no_set(method, n_homozygotes, outlier):
+def test_one_outlier_in_a_rare_homozygote_gives_no_set(method, n_homozygotes, heterozygosity, outlier):
     rng = np.random.default_rng(3)
     x = with_tags(rng, [])
-    x[:, 5] = rng.random(N) < 0.02
+    x[:, 5] = rng.random(N) < heterozygosity
     x[:n_homozygotes, 5] = 2
     y = rng.normal(size=N)
     y[0] = outlier
@@ -179,11 +179,11 @@ def test_an_outlier_does_not_hide_a_rare_effect():
 def test_a_strong_effect_that_multiplies_a_trait_leaves_no_set_at_its_tags():
     rng = np.random.default_rng(7)
     sets = []
-    for _ in range(20):
-        x = with_tags(rng, [0.99, 0.98, 0.95, 0.9, 0.7])
-        sets += sets_of(x, np.exp(x[:, 0] + rng.normal(size=N)))
-    assert sum(0 in members for members in sets) >= 19
-    assert len(sets) <= 21
+    for _ in range(30):
+        x = with_tags(rng, [0.99, 0.98, 0.97, 0.95, 0.93, 0.9, 0.8, 0.7])
+        sets += sets_of(x, np.exp(1.2 * x[:, 0] + rng.normal(size=N)))
+    assert sum(0 in members for members in sets) >= 28
+    assert len(sets) <= 32
 
 
 @pytest.mark.parametrize("quiet_deviation", [0, 0.3])
@@ -217,10 +217,11 @@ def test_calls_missing_by_status_give_right_tests_and_no_sets(prevalence, lackin
     rng = np.random.default_rng(10)
     x = rng.binomial(2, np.geomspace(0.003, 0.4, 400), (N, 400)).astype(float)
     is_case = rng.random(N) < prevalence
-    x[(is_case == (lacking == "cases")) & (rng.random(N) < 0.85)] = np.nan
+    is_called = (is_case != (lacking == "cases")) | (rng.random(N) < 0.15)
+    x[~is_called] = np.nan
     found = finemap(x, is_case)
     assert found.sets == []
-    assert np.nanmean(found.z[0] ** 2) == pytest.approx(1, abs=0.2)
+    np.testing.assert_allclose(found.z[0], finemap(x[is_called], is_case[is_called]).z[0], atol=0.1)
 
 
 def test_calls_missing_by_status_leave_no_ancestry_in_a_score():

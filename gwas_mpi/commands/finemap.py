@@ -208,7 +208,9 @@ class FinemapStep:
             for locus, arrays in solved:
                 fitted, core, posterior = Solution.from_arrays(arrays)
                 variants = self._files.variants.take(fitted)
-                rows = credible_sets.variant_rows(variants, locus.region, posterior, core)
+                rows = credible_sets.variant_rows(
+                    variants, locus.region, posterior, core, np.isin(fitted, locus.variants)
+                )
                 shared.append(self._tables[locus.trait], rows)
                 shared.append(self._sets[locus.trait], credible_sets.set_rows(variants, locus.region, posterior))
                 n_sets += len(posterior.purity)

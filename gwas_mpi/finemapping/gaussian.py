@@ -1,12 +1,11 @@
 """The likelihood of a quantitative trait."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from gwas_mpi.core.covariates import project_out
-from gwas_mpi.core.distributions import normal_deviates, normal_tails
 from gwas_mpi.finemapping.baseline import Baseline
 from gwas_mpi.finemapping.evidence import Cholesky, Evidence, class_evidence, class_scores
 from gwas_mpi.finemapping.features import Features
@@ -42,23 +41,17 @@ class Gaussian(Likelihood):
 
     @cached_property
     def tests(self) -> np.ndarray:
-        if not self._tails:
-            return self.score_test.z
-        near, far = (evidence.z for evidence in self._tilted(self._tails, is_test=True))
-        # The two tails of a skewed score differ, and the additive test adds them, as `test` does.
-        log_p = np.logaddexp(*(-np.log(10) * normal_tails(np.abs(z[0])) for z in (near, far))) - np.log(2)
-        return np.array([np.sign(near[0]) * normal_deviates(log_p), near[1]])
+        return (self._tilted(self._tails, is_test=True) if self._tails else self.score_test).z
 
     def add(self, fit: np.ndarray | float) -> None:
         self._residual -= fit
 
     def evidence(self, n_features: int) -> Evidence:
         if self._tails:
-            return next(self._tilted(self._tails, is_test=False))
+            return self._tilted(self._tails, is_test=False)
         return self._score_test(self._scores(self.contributions(), n_features))
 
-    def _tilted(self, tails: HeavyTails, is_test: bool) -> Iterator[Evidence]:
-        """Of the residual, and then of the opposite scores."""
+    def _tilted(self, tails: HeavyTails, is_test: bool) -> Evidence:
         root = self._adjusted()
         weights = self._class_weights
         plain = Cholesky.of_classes(weights)
@@ -70,10 +63,9 @@ class Gaussian(Likelihood):
         left = np.clip((self.root.first / plain.first) ** 2, 1e-6, 1)
         deviation = (self.noise / self.null.offset.variance_ratio) ** 0.5
         counts = np.maximum(self._counts, 1e-6) * left
-        for signed in (sums, -sums):
-            kept = tails.kept_share(signed / np.sqrt(weights), counts, deviation, is_test)
-            tilted = class_evidence(weights * kept, signed[0] / weights)
-            yield Evidence(tilted.z * root.usable, tilted.root @ plain.inverse() @ root)
+        kept = tails.kept_share(sums / np.sqrt(weights), counts, deviation, is_test)
+        tilted = class_evidence(weights * kept, sums[0] / weights)
+        return Evidence(tilted.z * root.usable, tilted.root @ plain.inverse() @ root)
 
     def _class_scores(self, row: np.ndarray, plain: Cholesky) -> np.ndarray:
         """[3, n_variants]: the scores of three `plain` genotypes that would have the z-scores of `row`."""

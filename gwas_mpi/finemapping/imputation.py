@@ -54,7 +54,7 @@ def _contends(
     features: Features, kept: np.ndarray, chi_square: np.ndarray, marginal: np.ndarray, is_new: np.ndarray
 ) -> np.ndarray:
     """Marks the variants that may be the cause of one effect, and have lost enough of it to matter."""
-    lead = chi_square.argmax(keepdims=True)
+    lead = np.array([chi_square.argmax()])
     best = chi_square[lead]
     lost = 1 - kept
     # The most that z could be with all calls: its expectation, and three standard errors.

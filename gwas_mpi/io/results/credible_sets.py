@@ -19,8 +19,8 @@ SETS_HEADER = (
 )
 
 
-def variant_rows(variants: Variants, region: str, found: Posterior, core: slice) -> bytes:
-    """Compressed rows for `core`, and for all members of sets. A member of several has its most probable one."""
+def variant_rows(variants: Variants, region: str, found: Posterior, core: slice, is_near: np.ndarray) -> bytes:
+    """Compressed rows for `core`, and for the members of sets that are near. A member of several has its likeliest."""
     number, purity = np.full((2, len(variants)), np.nan)
     inside = found.members.any(axis=0)
     if inside.any():
@@ -31,7 +31,7 @@ def variant_rows(variants: Variants, region: str, found: Posterior, core: slice)
     writer = writing.RowWriter(variants, rsid=pc.binary_join_element_wise(variants.rsid, *text))
     effects = (getattr(found, name) for name in _EFFECTS)
     marginal = (found.neg_log_10_p_value, found.neg_log_10_p_genotypic, found.frequency, found.n_called)
-    kept = ~np.isnan(number)
+    kept = inside & is_near
     kept[core] = True
     return writer.rows([], [found.pip, number, *effects, purity, found.r2, *marginal], kept)
 
