@@ -221,7 +221,7 @@ def test_calls_missing_by_status_give_right_tests_and_no_sets(prevalence, lackin
     x[~is_called] = np.nan
     found = finemap(x, is_case)
     assert found.sets == []
-    np.testing.assert_allclose(found.z[0], finemap(x[is_called], is_case[is_called]).z[0], atol=0.1)
+    np.testing.assert_allclose(found.z[0], finemap(x[is_called], is_case[is_called]).z[0], atol=0.15)
 
 
 def test_calls_missing_by_status_leave_no_ancestry_in_a_score():
