@@ -1,26 +1,19 @@
 """A trait at a locus: what the effects so far leave of it, as evidence about one more."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
-from gwas_mpi.backend.base import slices_for
 from gwas_mpi.core.covariates import project_out
-from gwas_mpi.core.logistic import expit, fit_logistic
-from gwas_mpi.core.null_model import NullModel
-from gwas_mpi.finemapping.evidence import Cholesky, Evidence, logistic_evidence
+from gwas_mpi.finemapping.baseline import Baseline
+from gwas_mpi.finemapping.evidence import Cholesky, Evidence
 from gwas_mpi.finemapping.features import Features
+from gwas_mpi.finemapping.missing import Called
 
 MIN_GENOTYPE_COUNT = 3
-"""A variant may be dominant only if each genotype has this many samples; else one outlier would pass for dominance."""
-_PRECISION = 1e-3
-"""The rounding step of a residual, relative to a typical one: far below what moves a Bayes factor."""
-_LEAST_NOISE = 1e-4
-"""The residual variance is at least this share of the trait's, so that a perfect fit has finite z-scores."""
-_STRATUM = 0.5
-"""The spacing, in log odds, of the strata in which each genotype's samples are counted."""
-_MAX_LOG_ODDS = 14
-"""Samples beyond this have a risk within a millionth of 0 or 1. They share the last strata, which keeps those few."""
+"""A variant may be dominant only if each genotype has this many samples."""
 
 
 class Likelihood(ABC):
@@ -31,15 +24,15 @@ class Likelihood(ABC):
     precision: float
     """The relative error in a fit."""
 
-    def __init__(self, features: Features, null: NullModel, eligible: np.ndarray) -> None:
+    def __init__(self, features: Features, baseline: Baseline, called: Called, eligible: np.ndarray) -> None:
         """Only the variants that `eligible` marks may have an effect."""
         self.features = features
-        self.null = null
+        self.null = null = baseline.null
+        self._baseline = baseline
         self.noise = null.offset.variance_ratio
-        self._n_slices = max(2, slices_for(null.residual[None], _PRECISION))
-        counts = features.class_sums(np.zeros((2, 1, 1)), np.array([features.n_samples]))[..., 0]
-        allowed = np.array([eligible, counts.min(axis=0) > MIN_GENOTYPE_COUNT - 0.5])
-        if null.trait.family.is_logistic:
+        self._counts = called.share * features.class_sums(np.zeros((2, 1, 1)), np.array([features.n_samples]))[..., 0]
+        allowed = np.array([eligible & called.varies, self._counts.min(axis=0) > MIN_GENOTYPE_COUNT - 0.5])
+        if baseline.has_weights:
             moments = features.moments(null.weights)
             rows = null.basis * null.weights
         else:
@@ -48,24 +41,40 @@ class Likelihood(ABC):
         loadings = features.dot(rows, n_slices=2) if len(rows) else np.zeros((2, 0, len(eligible)))
         self.root = Cholesky.of(moments, loadings, allowed)
         self._inverse = self.root.inverse()
-
-    @staticmethod
-    def of(features: Features, null: NullModel, eligible: np.ndarray) -> "Likelihood":
-        kind = _Logistic if null.trait.family.is_logistic else _Gaussian
-        return kind(features, null, eligible)
+        self._called = called
+        self._spread = np.sqrt(called.variance_ratio)
 
     def fit_of(self, effects: np.ndarray) -> np.ndarray:
         """The fit of `effects` [2, n_variants]."""
         return project_out(self.features.combine(effects), self.null.basis, self.null.weights)
 
+    @cached_property
+    def marginal(self) -> Evidence:
+        """The `evidence` without any effect. It must be asked for before one is added."""
+        return self.evidence(n_features=2)
+
+    @cached_property
+    def tests(self) -> np.ndarray:
+        """[2, n_variants]: the z-scores that are reported of each variant alone. The same holds of them."""
+        return self.marginal.z
+
+    @cached_property
     def score_test(self) -> Evidence:
         """The evidence without any effect, from the likelihood's slope and curvature there."""
-        return self._score_test(self.null.scaled_residual, n_features=2)
+        return self._score_test(self._scores(self._baseline.contributions))
 
-    def _score_test(self, residual: np.ndarray, n_features: int) -> Evidence:
-        scores = self.features.dot(residual[None], self._n_slices, n_features)[:, 0]
-        factor = self.noise**-0.5
-        return Evidence(self._inverse.transposed_times(scores) * factor, self.root.scaled(factor))
+    def _scores(self, row: np.ndarray, n_features: int = 2) -> np.ndarray:
+        return self.features.dot(row[None], self._baseline.n_slices, n_features)[:, 0]
+
+    def _score_test(self, scores: np.ndarray) -> Evidence:
+        return Evidence(self._inverse.transposed_times(scores) / (self._spread * self.noise**0.5), self._adjusted())
+
+    @cached_property
+    def _class_weights(self) -> np.ndarray:
+        """[3, n_variants]: each genotype's sum of the weights."""
+        weights = self.null.weights
+        sums = self.features.class_sums(self.features.dot(weights[None], n_slices=2), weights.sum())[..., 0]
+        return np.maximum(sums * self._called.weight_share, 1e-6)
 
     def correlations(self, variant: int, feature: int) -> np.ndarray:
         """[2, n_variants]: of one of `score_test`'s z-scores with all of them."""
@@ -82,6 +91,18 @@ class Likelihood(ABC):
         """In the units of a squared z-score."""
         return float((fit * self.null.weights * fit).sum()) / self.noise
 
+    def judge_tails(self, sure: Sequence[np.ndarray]) -> bool:
+        """Takes the noise's shape from what these fits leave of the trait. Returns whether the evidence changes."""
+        return False
+
+    @abstractmethod
+    def _adjusted(self) -> Cholesky:
+        """Of the information, given the noise and the samples that have a call."""
+
+    @abstractmethod
+    def contributions(self) -> np.ndarray:
+        """[n_samples]: the row whose product with a feature is its score, given the effects."""
+
     @abstractmethod
     def add(self, fit: np.ndarray | float) -> None:
         """Adds to the sum of the effects."""
@@ -93,78 +114,3 @@ class Likelihood(ABC):
     @abstractmethod
     def estimate_noise(self, uncertainty: float) -> None:
         """`uncertainty` is the effects' posterior variance, summed over the samples."""
-
-
-class _Gaussian(Likelihood):
-    precision = 1e-4
-
-    def __init__(self, features: Features, null: NullModel, eligible: np.ndarray) -> None:
-        super().__init__(features, null, eligible)
-        self._residual = null.scaled_residual.copy()
-
-    def add(self, fit: np.ndarray | float) -> None:
-        self._residual -= fit
-
-    def evidence(self, n_features: int) -> Evidence:
-        return self._score_test(self._residual, n_features)
-
-    def log_likelihood_gain(self, explained: np.ndarray) -> np.ndarray:
-        total = (self.features.n_samples - len(self.null.basis)) / self.null.offset.variance_ratio
-        return -total / 2 * np.log(np.maximum(1 - explained / total, _LEAST_NOISE))
-
-    def estimate_noise(self, uncertainty: float) -> None:
-        # The intercept is not counted, as in SuSiE.
-        freedom = self.features.n_samples - len(self.null.basis) + 1
-        variance = (self._residual @ self._residual + uncertainty) / freedom
-        self.noise = self.null.offset.variance_ratio * max(variance, _LEAST_NOISE)
-
-
-class _Logistic(Likelihood):
-    """The other effects are an offset, under which the covariates are fitted again."""
-
-    precision = 3e-3
-
-    def __init__(self, features: Features, null: NullModel, eligible: np.ndarray) -> None:
-        super().__init__(features, null, eligible)
-        self._predictor = np.array(null.predictor)
-        self._anchor = np.median(self._predictor[null.trait.observed])
-        variances = features.class_sums(features.dot(null.weights[None], n_slices=2), null.weights.sum())[..., 0]
-        # Covariates, relatives and uncertain calls leave less information than three plain genotypes would have. The
-        # shortfall under the null model carries scores to those genotypes, and their effects back.
-        plain = Cholesky.of_classes(np.maximum(variances, 1e-6))
-        adjusted = self.root.scaled(self.noise**-0.5)
-        self._shortfall = plain.inverse() @ adjusted
-        self._to_classes = adjusted.inverse() @ plain
-
-    def add(self, fit: np.ndarray | float) -> None:
-        self._predictor += fit
-
-    def evidence(self, n_features: int) -> Evidence:
-        trait = self.null.trait
-        features = self.features
-        self._predictor = fit_logistic(trait.filled, self._predictor, self.null.basis, trait.observed)
-        residual = (trait.filled - expit(self._predictor)) * trait.observed
-        scores = features.dot(residual[None], self._n_slices)[:, 0] / self.noise
-        odds, strata = _stratify(self._predictor, trait.observed, self._anchor)
-        counts = features.class_sums(features.dot(strata, n_slices=1), strata.sum(axis=1, dtype=float))
-        z, root = logistic_evidence(self._to_classes.transposed_times(scores), counts, odds)
-        return Evidence(z * self.root.usable, root @ self._shortfall)
-
-    def estimate_noise(self, uncertainty: float) -> None:
-        """A binary trait has none to estimate."""
-
-
-def _stratify(predictor: np.ndarray, observed: np.ndarray, anchor: float) -> tuple[np.ndarray, np.ndarray]:
-    """A grid of odds through `anchor`, and each sample's shares [n_strata, n_samples] of the two that keep its mean."""
-    samples = np.flatnonzero(observed)
-    predictor = np.clip(predictor[samples], -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
-    below = np.floor((predictor - anchor) / _STRATUM).astype(int)
-    grid = anchor + _STRATUM * np.arange(below.min(), below.max() + 2)
-    below -= below.min()
-    knots = expit(grid)
-    upper = (expit(predictor) - knots[below]) / np.diff(knots)[below]
-    shares = np.zeros((len(grid), len(observed)), np.float32)
-    shares[below, samples] = 1 - upper
-    shares[below + 1, samples] = upper
-    used = shares.max(axis=1) > 1e-6
-    return np.exp(grid[used]), shares[used]
