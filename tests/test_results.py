@@ -12,6 +12,7 @@ from gwas_mpi.io.results import writing
 from gwas_mpi.io.results.associations import LAYOUTS, LEADING, TableMetadata
 from gwas_mpi.io.results.reading import read_table
 from gwas_mpi.io.tables.variants import Variants
+from gwas_mpi.options import gwas
 
 
 def writer(n):
@@ -68,10 +69,11 @@ def test_a_writer_follows_any_schema(tmp_path, layout):
     }
     columns = {name: np.array([values]) for name, values in (own | dict.fromkeys(LEADING, (0.25, 0.5))).items()}
     names, alleles = (pa.array([text] * 2, pa.large_string()) for text in ("1", "A"))
-    writer = LAYOUTS[layout]()
-    rows = writer.encoder(Variants(names, pa.array([5, 6]), names, alleles, alleles), schema)
+    writer = LAYOUTS[layout](gwas.Testing())
+    about = TableMetadata("y", schema, 10, None, has_model=False)
+    rows = writer.encoder(Variants(names, pa.array([5, 6]), names, alleles, alleles), [about])
     path = tmp_path / f"y{writer.suffix}"
-    writer.write(path, TableMetadata("y", schema, 10, None), rows(columns, np.ones((1, 2), bool)))
+    writer.write(path, about, rows(columns, np.ones((1, 2), bool)))
     table = read_table(path).to_pydict()
     assert list(table)[-6:] == ["rsid", *schema]
     assert (table["mask"], table["method"], table["n"]) == (["lof", "missense"], ["davies", "a"], own["n"])

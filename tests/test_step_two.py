@@ -263,7 +263,7 @@ def test_tables_are_sorted_so_that_tabix_takes_them(shuffled):
     ]
 
 
-@pytest.mark.parametrize("layout", ["parquet", "regenie", "ssf"])
+@pytest.mark.parametrize("layout", ["parquet", "regenie", "htp", "ssf"])
 def test_every_layout_holds_the_native_results(shuffled, layout):
     native, paths = association_files(shuffled("native")["y"].parent), shuffled(layout)
     for trait, path in association_files(paths["y"].parent).items():

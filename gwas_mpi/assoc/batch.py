@@ -7,6 +7,7 @@ import numpy as np
 
 from gwas_mpi.assoc.columns import CODED_VALUES, Bundle, Columns, SampleSets
 from gwas_mpi.assoc.results import Associations
+from gwas_mpi.assoc.tally import Tally
 from gwas_mpi.backend.base import Backend
 from gwas_mpi.backend.cpu.carriers import decode_rows
 from gwas_mpi.backend.cpu.missing import MissingCalls
@@ -16,6 +17,8 @@ from gwas_mpi.core.covariates import LEAST_LEFT
 
 _CONSTANT = 1e-6
 """A variant with no more than this centred sum of squares does not vary, but for rounding."""
+_NEARLY_CERTAIN = 0.25
+"""Dosages whose variances add up to no more than this leave about one sample's genotype in doubt."""
 
 
 class Batch(ABC):
@@ -47,6 +50,7 @@ class Batch(ABC):
             alt = alt - np.where(is_haploid, total[n_sets:], 0) / 2
         self.frequency = alt / np.where(alleles > 0, alleles, np.nan)
         self.minor_count = np.minimum(alt, alleles - alt)
+        self.tally = Tally(np.stack([called, total, hets], dtype=float), alleles, alt, np.ones(alt.shape, bool))
         return n_haploid
 
     def _orient(self, top: int, total: np.ndarray, squares: np.ndarray) -> None:
@@ -69,6 +73,7 @@ class Batch(ABC):
             n=self.called[set_of],
             minor_count=self.minor_count[set_of],
             info=None if self.info is None else self.info[set_of],
+            tally=self.tally,
             **more,
         )
 
@@ -176,7 +181,9 @@ class DosageBatch(Batch):
         frequency = total / np.maximum(2 * self.called, 1)
         expected = 2 * frequency * (1 - frequency) * (self.called + n_haploid)
         expected[expected <= 0] = np.nan
-        impute = 1 - (2 * total - hets - squares) / expected
+        uncertainty = 2 * total - hets - squares
+        self.tally.knows_hets[:] = dosages.has_probabilities | (uncertainty <= _NEARLY_CERTAIN)
+        impute = 1 - uncertainty / expected
         mach = (squares - 2 * frequency * total) / expected
         self.info = np.clip(np.where(dosages.has_probabilities, impute, mach), 0, 1)
         top, _ = CODED_VALUES[sets.coding.mode]

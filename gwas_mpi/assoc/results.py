@@ -1,11 +1,12 @@
 """What an association test gives."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from gwas_mpi.assoc.tally import Tally
 from gwas_mpi.core.distributions import normal_tails, student_tails
 
 
@@ -27,9 +28,11 @@ class Associations:
     """Of beta / standard error, if that is Student's t and not normal."""
     more: dict[str, np.ndarray] = field(default_factory=dict)
     """The columns of the test's own `schema`."""
+    tally: Tally | None = None
+    """By set of samples, so one trait's results have none."""
 
     def __getitem__(self, trait: int) -> "Associations":
-        return _merged([self], lambda arrays: arrays[0][trait])
+        return _merged([replace(self, tally=None)], lambda arrays: arrays[0][trait])
 
     @staticmethod
     def join(parts: Sequence["Associations"]) -> "Associations":
@@ -50,6 +53,8 @@ def _merged(parts: Sequence[Associations], merge: Callable[[Sequence[np.ndarray]
     def merged(arrays: Sequence[Any]) -> Any:
         if isinstance(arrays[0], dict):
             return {name: merged([part[name] for part in arrays]) for name in arrays[0]}
+        if isinstance(arrays[0], Tally):
+            return Tally(*map(merge, zip(*arrays, strict=True)))
         return None if arrays[0] is None else merge(arrays)
 
     return Associations(**merged([vars(part) for part in parts]))

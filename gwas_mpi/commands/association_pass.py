@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gwas_mpi.assoc import tally
 from gwas_mpi.assoc.base import AssociationOptions, AssociationTest
 from gwas_mpi.assoc.choice import TEST_OF
 from gwas_mpi.assoc.columns import GenotypeCoding
@@ -17,7 +18,9 @@ from gwas_mpi.assoc.weighted import WeightedTest
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.core.schema import Kind
 from gwas_mpi.io.genotypes.subset import SampleSubset
-from gwas_mpi.io.results.associations import LEAST_P, NativeLayout, ResultColumns, TableMetadata
+from gwas_mpi.io.results import htp
+from gwas_mpi.io.results.associations import LEAST_P, ResultColumns, TableMetadata
+from gwas_mpi.io.results.layouts import Layouts
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.study.chunks import VariantChunk
 from gwas_mpi.study.dataset import Dataset
@@ -44,10 +47,10 @@ _ROUNDING = 1e-12
 class Tested(NamedTuple):
     """One chunk's results."""
 
-    rows: list[bytes]
-    """Of each trait."""
+    rows: list[tuple[bytes, ...]]
+    """Of each trait, in each layout."""
     dropped: np.ndarray
-    """[n_traits, len(DROPPED)]: how many rows were left out."""
+    """[n_traits, n]: the rows left out for each reason of `DROPPED`, and then by each layout but the first."""
 
 
 class AssociationPass:
@@ -58,7 +61,7 @@ class AssociationPass:
         is_read: np.ndarray,
         names: Sequence[str],
         options: Testing,
-        layout: NativeLayout,
+        layouts: Layouts,
     ) -> None:
         """The `view` is over the samples that `is_read` marks."""
         self._dataset = dataset
@@ -66,16 +69,19 @@ class AssociationPass:
         self._view = view
         self._names = names
         self._options = options
-        self._layout = layout
+        self._layouts = layouts.each
         self._is_read = is_read
         self._subset = SampleSubset(is_read)
         self._weights = None if dataset.weights is None else dataset.weights[is_read]
         self._traits = view.traits(names)
         self._test_class = TEST_OF[self._traits[0].family]
         info = {"info": Kind.REAL} if dataset.files.has_dosages else {}
-        self._schema = {"n": Kind.COUNT} | info | self._test_class.schema
+        self._is_binary = self._traits[0].n_cases is not None
+        described = tally.OF_DISEASE if self._is_binary else tally.OF_ANY_TRAIT
+        schema = {"n": Kind.COUNT} | info | self._test_class.schema | described
         self.tables = [
-            TableMetadata(trait.name, self._schema, int(trait.observed.sum()), trait.n_cases) for trait in self._traits
+            TableMetadata(trait.name, schema, int(trait.observed.sum()), trait.n_cases, dataset.model is not None)
+            for trait in self._traits
         ]
 
     def jobs(self, chunks: Sequence[VariantChunk]) -> Iterator[Callable[[], Tested]]:
@@ -124,14 +130,30 @@ class AssociationPass:
         variants = chunk.read()
         with self._backend.own_stream():
             found = Associations.join(list(self._test_pieces(test, conditioned, variants.places)))
-        columns = _columns(found)
+        columns = _columns(found) | self._described(found, test.sets.index)
+        held = [layout.can_hold_results(columns) & layout.can_hold(variants) for layout in self._layouts]
         kept = np.ones(found.beta.shape, bool)
         dropped = []
-        for fails in (self._is_rare(found), self._is_poor(found), ~self._layout.can_hold_results(columns)):
+        for fails in (self._is_rare(found), self._is_poor(found), ~held[0]):
             dropped.append((kept & fails).sum(axis=1))
             kept &= ~fails
-        encode = self._layout.encoder(variants, self._schema)
-        return Tested(encode(columns, kept), np.stack(dropped, axis=1))
+        dropped += [(kept & ~own).sum(axis=1) for own in held[1:]]
+        rows = (
+            layout.encoder(variants, self.tables)(columns, kept & own)
+            for layout, own in zip(self._layouts, held, strict=True)
+        )
+        return Tested(list(zip(*rows, strict=True)), np.stack(dropped, axis=1))
+
+    def _described(self, found: Associations, sets: np.ndarray) -> ResultColumns:
+        """`sets` are those of the traits' samples, and then of any cases."""
+        assert found.tally
+        n_traits = len(self._traits)
+        samples = sets[:n_traits], sets[n_traits:] if self._is_binary else None
+        columns = found.tally.columns(*samples)
+        columns["hwe_p_value"] = np.maximum(columns["hwe_p_value"], LEAST_P)
+        if "htp" in self._options.format:
+            columns[htp.GENOTYPE_COUNTS] = found.tally.genotype_counts(*samples)
+        return columns
 
     def _is_rare(self, found: Associations) -> np.ndarray:
         maf = np.nan_to_num(np.minimum(found.frequency, 1 - found.frequency))

@@ -1,10 +1,14 @@
 """The commands of the mixed model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from gwas_mpi.options.base import Command, Files, Names, Options, flag, option
 from gwas_mpi.options.common import Common, Filters, Genotypes, Splitting, Tables
+
+FORMATS = ("native", "parquet", "regenie", "htp", "ssf")
+"""The fullest first, and the one that leaves out variants last."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +22,14 @@ class Fitting(Options):
     model_maf: float = option("The lowest minor allele frequency of a variant in the model.", 0.01)
     model_call_rate: float = option("The lowest share of samples called at a variant in the model.", 0.9)
     model_variants: int = option("More variants than this are thinned evenly for the model.", 1_000_000)
+    prevalence: Names = option(
+        "In the population, as TRAIT=0.05,TRAIT=0.1: gives heritability on the liability scale.", (), added=True
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.prevalence, Mapping):
+            object.__setattr__(self, "prevalence", [f"{name}={value}" for name, value in self.prevalence.items()])
+        super().__post_init__()
 
     def rules(self) -> list[tuple[bool, str]]:
         return [
@@ -57,11 +69,25 @@ class Testing(Options):
     min_info: float = option("The same for the imputation quality of dosages.", 0.0, added=True)
     condition: Names = option("Variants to take as covariates, as ID,ID.", (), added=True)
     coding: str = option("Of the effect allele.", "additive", ("additive", "dominant", "recessive"), added=True)
-    format: str = option("The tables' layout.", "native", ("native", "ssf", "regenie", "parquet"), added=True)
+    format: Names = option(f"The tables' layouts: one or more of {', '.join(FORMATS)}.", ("native",), added=True)
     genome_build: str = option("For the metadata of --format ssf, as GRCh38. NR is not reported.", "NR", added=True)
+    cohort: str = option("The study's name, for the Cohort column of --format htp.", "COHORT", added=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "format", tuple(name for name in FORMATS if name in self.format))
+
+    def identity(self) -> str:
+        """Fingerprints take the formats as one text."""
+        return super().identity().replace(f"format={self.format!r}", f"format={','.join(self.format)!r}")
 
     def rules(self) -> list[tuple[bool, str]]:
         return [
+            (
+                bool(self.format) and set(self.format) <= set(FORMATS),
+                f"--format must be one or more of {', '.join(FORMATS)}, not {','.join(self.format)!r}",
+            ),
+            (bool(self.cohort.strip()), "--cohort must not be empty"),
             (self.min_mac >= 0, "--min-mac must not be negative"),
             (0 <= self.min_maf <= 0.5, "--min-maf must be from 0 to 0.5"),
             (0 <= self.min_info <= 1, "--min-info must be from 0 to 1"),

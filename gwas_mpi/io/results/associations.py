@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -14,10 +14,11 @@ import pyarrow.compute as pc
 from gwas_mpi import __version__
 from gwas_mpi.core.schema import Kind, Schema
 from gwas_mpi.errors import GwasError, few
-from gwas_mpi.io.results import writing
+from gwas_mpi.io.results import htp, writing
 from gwas_mpi.io.results.record import read_record
 from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.io.tables.variants import Variants
+from gwas_mpi.options.gwas import Testing
 
 ResultColumns = dict[str, np.ndarray]
 """Results [n_traits, n_variants], under the native table's names: those of `LEADING` and of a test's schema."""
@@ -48,17 +49,18 @@ class TableMetadata:
     """Of the columns after `LEADING` and rsid."""
     n: int
     n_cases: int | None
+    has_model: bool
 
 
 class NativeLayout:
     suffix = ".assoc.tsv.gz"
+    _hashes_missing = False
 
-    def __init__(self, coding: str = "additive", genome_build: str = "NR") -> None:
-        self._coding = coding
-        self._genome_build = genome_build
+    def __init__(self, options: Testing) -> None:
+        self._options = options
 
     def label(self, chromosome: str) -> str:
-        """What the table calls a chromosome."""
+        """What the table calls a chromosome; empty if it has no name for it."""
         return chromosome
 
     def check(self, names: Iterable[str]) -> None:
@@ -74,8 +76,10 @@ class NativeLayout:
         names, chromosome = variants.spellings
         return pa.array([self.label(name) for name in names], _TEXT).take(chromosome)
 
-    def encoder(self, variants: Variants, schema: Schema) -> Encoder:
-        writer = writing.RowWriter(variants)
+    def encoder(self, variants: Variants, tables: Sequence[TableMetadata]) -> Encoder:
+        """For traits that share a schema."""
+        schema = tables[0].schema
+        writer = writing.RowWriter(variants, hashes_missing=self._hashes_missing)
 
         def encode(columns: ResultColumns, kept: np.ndarray) -> list[bytes]:
             return writer.tables([columns[name] for name in LEADING], [columns[name] for name in schema], kept)
@@ -96,9 +100,10 @@ class SsfLayout(NativeLayout):
     """Strict GWAS-SSF 1.0, which has no room for a variant without results, a place or nucleotide alleles."""
 
     suffix = ".ssf.tsv.gz"
+    _hashes_missing = True
 
     def label(self, chromosome: str) -> str:
-        return str(chromosomes.human_code(chromosome))
+        return str(chromosomes.human_code(chromosome) or "")
 
     def check(self, names: Iterable[str]) -> None:
         plain = {chromosomes.plain(name) for name in names}
@@ -116,10 +121,10 @@ class SsfLayout(NativeLayout):
     def can_hold_results(self, columns: ResultColumns) -> np.ndarray:
         return np.isfinite(columns["beta"] + columns["standard_error"] + columns["p_value"])
 
-    def encoder(self, variants: Variants, schema: Schema) -> Encoder:
+    def encoder(self, variants: Variants, tables: Sequence[TableMetadata]) -> Encoder:
         rsid = pc.if_else(pc.match_substring_regex(variants.rsid, "^rs[0-9]+$"), variants.rsid, "#NA")
         alleles = (pc.ascii_upper(variants.alt), pc.ascii_upper(variants.ref))
-        return super().encoder(Variants(self._labels(variants), variants.position, rsid, *alleles), schema)
+        return super().encoder(Variants(self._labels(variants), variants.position, rsid, *alleles), tables)
 
     def write(self, path: Path, about: TableMetadata, runs: Iterable[bytes]) -> None:
         super().write(path, about, runs)
@@ -130,14 +135,14 @@ class SsfLayout(NativeLayout):
             sample |= {"case_count": about.n_cases, "control_count": about.n - about.n_cases}
         entries = {
             "trait_description": [about.trait],
-            "genome_assembly": self._genome_build,
+            "genome_assembly": self._options.genome_build,
             "coordinate_system": "1-based",
             "samples": [sample],
             "data_file_name": path.name,
             "file_type": "GWAS-SSF v1.0",
             "data_file_md5sum": checksum,
             "analysis_software": f"gwas-mpi {__version__}",
-            "author_notes": f"{self._coding} coding",
+            "author_notes": f"{self._options.coding} coding",
         }
         # JSON's values are YAML's too.
         lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in entries.items()]
@@ -161,9 +166,9 @@ class RegenieLayout(NativeLayout):
         if chromosomes.has_more_autosomes({chromosomes.plain(name) for name in names}):
             self._x_names = ()
 
-    def encoder(self, variants: Variants, schema: Schema) -> Encoder:
+    def encoder(self, variants: Variants, tables: Sequence[TableMetadata]) -> Encoder:
         leading = (self._labels(variants), variants.position, variants.rsid, variants.ref, variants.alt)
-        test = pa.repeat(pa.scalar(self._coding[:3].upper(), _TEXT), len(variants))
+        test = pa.repeat(pa.scalar(self._options.coding[:3].upper(), _TEXT), len(variants))
         writer = writing.RowWriter(variants, leading, test, " ")
 
         def encode(columns: ResultColumns, kept: np.ndarray) -> list[bytes]:
@@ -182,6 +187,31 @@ class RegenieLayout(NativeLayout):
         )
 
 
+class HtpLayout(RegenieLayout):
+    """What REGENIE writes with --htp."""
+
+    suffix = ".htp.gz"
+
+    def _model(self, about: TableMetadata) -> str:
+        test = "LR" if about.n_cases is None else self._options.correction
+        return f"{self._options.coding[:3]}{'-WGR' if about.has_model else ''}-{test}".upper()
+
+    def encoder(self, variants: Variants, tables: Sequence[TableMetadata]) -> Encoder:
+        leading = (variants.rsid, self._labels(variants), variants.position, variants.ref)
+        writer = writing.RowWriter(variants, leading, variants.alt)
+
+        def encode(columns: ResultColumns, trait: int, kept: np.ndarray) -> bytes:
+            labels = (tables[trait].trait, self._options.cohort, self._model(tables[trait]))
+            cells = htp.cells({name: column[trait] for name, column in columns.items()}, labels)
+            joints = ["\t", *(joint for joint, _ in cells)]
+            return writer.tables([], [column[None] for _, column in cells], kept[None], joints)[0]
+
+        return lambda columns, kept: [encode(columns, trait, own) for trait, own in enumerate(kept)]
+
+    def header(self, about: TableMetadata) -> bytes:
+        return writing.compress(f"{htp.HEADER}\n".encode())
+
+
 class ParquetLayout(NativeLayout):
     suffix = ".assoc.parquet"
 
@@ -191,13 +221,14 @@ class ParquetLayout(NativeLayout):
         results = LEADING | {"rsid": Kind.TEXT} | own
         return pa.schema(described | {name: _PARQUET_TYPES[kind] for name, kind in results.items()})
 
-    def encoder(self, variants: Variants, schema: Schema) -> Encoder:
+    def encoder(self, variants: Variants, tables: Sequence[TableMetadata]) -> Encoder:
+        fields = self._schema(tables[0].schema)
         described = (variants.chromosome, variants.position, variants.alt, variants.ref)
         shared = dict(zip(writing.VARIANT_COLUMNS, described, strict=True)) | {"rsid": variants.rsid}
 
         def encode(columns: ResultColumns, trait: int, kept: np.ndarray) -> bytes:
-            fields = self._schema(schema)
-            arrays = shared | {name: pa.array(column[trait], from_pandas=True) for name, column in columns.items()}
+            own = (name for name in fields.names if name not in shared)
+            arrays = shared | {name: pa.array(columns[name][trait], from_pandas=True) for name in own}
             rows = pa.record_batch([arrays[f.name].cast(f.type, safe=False) for f in fields], fields).filter(kept)
             plain = rows.serialize()
             return pa.compress(plain, "lz4", asbytes=True) + len(plain).to_bytes(8, "little")
@@ -222,7 +253,14 @@ class ParquetLayout(NativeLayout):
                 file.write_table(pa.Table.from_batches(waiting))
 
 
-LAYOUTS = {"native": NativeLayout, "parquet": ParquetLayout, "ssf": SsfLayout, "regenie": RegenieLayout}
+LAYOUTS = {
+    "native": NativeLayout,
+    "parquet": ParquetLayout,
+    "regenie": RegenieLayout,
+    "htp": HtpLayout,
+    "ssf": SsfLayout,
+}
+"""In the order of `FORMATS`."""
 
 
 def association_files(folder: Path) -> dict[str, Path]:

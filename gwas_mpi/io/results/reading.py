@@ -14,8 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from gwas_mpi.assoc import tally
 from gwas_mpi.errors import GwasError
-from gwas_mpi.io.results.associations import LEADING, LEAST_P, RegenieLayout
+from gwas_mpi.io.results import htp
+from gwas_mpi.io.results.associations import LEADING, LEAST_P, HtpLayout, RegenieLayout
 from gwas_mpi.io.results.writing import END_OF_FILE
 from gwas_mpi.parallel.threads import in_threads
 
@@ -57,12 +59,14 @@ def _naming_damage(path: Path) -> Iterator[None]:
 
 def read_table(path: Path) -> pa.Table:
     """All of it. An association table has the native columns, whatever its layout."""
-    kinds = dict.fromkeys(_NAMES, pa.string()) | dict.fromkeys(LEADING, pa.float64())
+    kinds = dict.fromkeys(_NAMES, pa.string()) | dict.fromkeys([*LEADING, *tally.OF_DISEASE], pa.float64())
     with _naming_damage(path):
         if path.suffix == ".parquet":
             import pyarrow.parquet
 
             return pyarrow.parquet.ParquetFile(path).read()
+        if _is_htp(path):
+            return htp.as_native(_read_text(path, htp.KINDS))
         if not _is_regenie(path):
             return _read_text(path, kinds)
         table = _read_text(path, {theirs: kinds[ours] for theirs, ours in _FROM_REGENIE.items() if ours in kinds})
@@ -87,13 +91,20 @@ def map_runs(path: Path, kinds: Kinds, reduce: Callable[[pa.Table], T]) -> list[
     """`reduce` of each run of rows, in order, on all of a rank's threads."""
     with _naming_damage(path):
         n_runs = 1 + path.stat().st_size // _BYTES
-        parsers = _parquet_runs(path, kinds) if path.suffix == ".parquet" else _text_runs(path, kinds, n_runs)
+        if path.suffix == ".parquet":
+            parsers = _parquet_runs(path, kinds)
+        else:
+            parsers = (_htp_runs if _is_htp(path) else _text_runs)(path, kinds, n_runs)
         jobs = (lambda parse=parse: reduce(parse()) for parse in parsers)
         return list(in_threads(jobs, n_runs))
 
 
 def _is_regenie(path: Path) -> bool:
     return path.name.endswith(RegenieLayout.suffix)
+
+
+def _is_htp(path: Path) -> bool:
+    return path.name.endswith(HtpLayout.suffix)
 
 
 def _parsing(path: Path) -> csv.ParseOptions:
@@ -109,7 +120,18 @@ def _parquet_runs(path: Path, kinds: Kinds) -> Iterator[Callable[[], pa.Table]]:
     import pyarrow.parquet
 
     for batch in pyarrow.parquet.ParquetFile(path).iter_batches(_ROWS, columns=list(kinds), use_threads=False):
-        yield lambda batch=batch: pa.table({name: batch[name].cast(kinds[name]) for name in kinds})  # type: ignore[misc]
+        yield partial(_cast, batch, kinds)
+
+
+def _htp_runs(path: Path, kinds: Kinds, n_runs: int) -> Iterator[Callable[[], pa.Table]]:
+    def native(parse: Callable[[], pa.Table]) -> pa.Table:
+        return _cast(htp.as_native(parse()), kinds)
+
+    return (partial(native, parse) for parse in _text_runs(path, htp.KINDS, n_runs))
+
+
+def _cast(rows: pa.Table | pa.RecordBatch, kinds: Kinds) -> pa.Table:
+    return pa.table({name: rows[name].cast(kind) for name, kind in kinds.items()})
 
 
 def _text_runs(path: Path, kinds: Kinds, n_runs: int) -> Iterator[Callable[[], pa.Table]]:

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gwas_mpi.core.liability import liability_factor
 from gwas_mpi.io.results import writing
 from gwas_mpi.mixed.fit import TraitFit
 from gwas_mpi.mixed.heritability import Heritability
@@ -30,9 +31,13 @@ class TraitSummary:
     variance_ratio: float
     response: float
     converged: bool
+    prevalence: float | None = None
+    """In the population, if the user gave it. The next two need it."""
+    h2_liability: float | None = None
+    h2_liability_standard_error: float | None = None
 
 
-def summarise(fit: TraitFit) -> TraitSummary:
+def summarise(fit: TraitFit, prevalence: float | None = None) -> TraitSummary:
     """Also logs it."""
     h2 = fit.heritability
     prior = fit.prior
@@ -53,6 +58,11 @@ def summarise(fit: TraitFit) -> TraitSummary:
     size = f"n = {summary.n:,}" + (f" with {summary.n_cases:,} cases" if summary.n_cases is not None else "")
     learned = f"sparsity {prior.sparsity:g}, MAF exponent {prior.exponent:g}" if prior else "no predictor"
     line = f"{summary.trait}: {size}, h2 = {h2.total:.3f} (s.e. {h2.standard_error:.3f}), "
+    if prevalence and summary.n_cases:
+        factor = liability_factor(prevalence, summary.n_cases / summary.n)
+        estimate, error = factor * h2.total, factor * h2.standard_error
+        summary = replace(summary, prevalence=prevalence, h2_liability=estimate, h2_liability_standard_error=error)
+        line += f"liability h2 = {estimate:.3f} (s.e. {error:.3f}) at a prevalence of {prevalence:g}, "
     line += f"held-out R2 = {fit.held_out_r2:.3f}, {learned}"
     if fit.failure:
         log.warning("%s; %s, so the trait is not tested", line, fit.failure.message)

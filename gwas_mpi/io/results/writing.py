@@ -23,7 +23,7 @@ _BLOCK_BYTES = 0xFF00
 _DIGITS = 6
 """Significant ones, which is what single precision holds."""
 _NUMBER_BYTES = 22
-"""The most for a number and its separator: an int64 has 19 digits."""
+"""The most for a number: an int64 has 19 digits."""
 _POWERS = 10.0 ** np.arange(-308, 309)
 _NAME_BYTES = 120
 """Of a trait's name in a file's. With a hash and any suffix, that is within the 255 that file systems allow."""
@@ -79,15 +79,24 @@ class RowWriter:
     """Formats rows for `variants`, whose text it prepares once for all traits."""
 
     def __init__(
-        self, variants: Variants, leading: Sequence[pa.Array] = (), rsid: pa.Array | None = None, separator: str = "\t"
+        self,
+        variants: Variants,
+        leading: Sequence[pa.Array] = (),
+        rsid: pa.Array | None = None,
+        separator: str = "\t",
+        hashes_missing: bool = False,
     ) -> None:
-        """Another layout gives its own `leading` columns, and what stands in the place of `rsid`."""
+        """Another layout gives its own `leading` columns, and what stands in the place of `rsid`.
+
+        With `hashes_missing`, NaN is #NA.
+        """
         text = pa.large_string()
         leading = leading or (variants.chromosome, variants.position, variants.alt, variants.ref)
         joined = pc.binary_join_element_wise(*(part.cast(text) for part in leading), pa.scalar(separator, text))
         self._prefix = _Strings.of(joined)
         self._rsid = _Strings.of(variants.rsid if rsid is None else rsid)
-        self._separator = ord(separator)
+        self._separator = separator
+        self._hashes_missing = hashes_missing
 
     def rows(
         self, before_rsid: Sequence[np.ndarray], after_rsid: Sequence[np.ndarray] = (), kept: np.ndarray | None = None
@@ -97,9 +106,16 @@ class RowWriter:
         return self.tables(before, after, None if kept is None else kept[None])[0]
 
     def tables(
-        self, before_rsid: Sequence[np.ndarray], after_rsid: Sequence[np.ndarray], kept: np.ndarray | None = None
+        self,
+        before_rsid: Sequence[np.ndarray],
+        after_rsid: Sequence[np.ndarray],
+        kept: np.ndarray | None = None,
+        joints: Sequence[str] = (),
     ) -> list[bytes]:
-        """`rows` for several tables, whose columns are [n_tables, n_variants]; of the variants `kept`, or of all."""
+        """`rows` for several tables, whose columns are [n_tables, n_variants]; of the variants `kept`, or of all.
+
+        `joints` stand in the place of the separator before each column, and that of rsid.
+        """
         columns = [*before_rsid, *after_rsid]
         n_tables, n_rows = shape = columns[0].shape
         kinds = [{"S": _TEXT, "i": _INTEGER, "u": _INTEGER}.get(column.dtype.kind, _FLOAT) for column in columns]
@@ -109,13 +125,16 @@ class RowWriter:
         words = np.stack(textual or [np.zeros(shape, "S1")], axis=2)
         letters = words.view(np.uint8).reshape(*words.shape, words.itemsize)
         layout = np.insert(kinds, len(before_rsid), _RSID)
-        row_bytes = len(numeric) * _NUMBER_BYTES + len(textual) * (words.itemsize + 1) + 2
+        between = _Strings.of(pa.array(joints or [self._separator] * len(layout), pa.large_string()))
+        row_bytes = len(numeric) * _NUMBER_BYTES + len(textual) * words.itemsize + len(between.text) + 1
         out = np.empty(len(self._prefix.text) + len(self._rsid.text) + n_rows * row_bytes, np.uint8)
         kept = np.ones(shape, bool) if kept is None else kept
 
         def table(t: int) -> bytes:
             rows = np.flatnonzero(kept[t])
-            end = _format_rows(rows, layout, self._prefix, self._rsid, numbers[t], letters[t], self._separator, out)
+            end = _format_rows(
+                rows, layout, self._prefix, self._rsid, numbers[t], letters[t], between, self._hashes_missing, out
+            )
             return compress(out[:end].data)
 
         return [table(t) for t in range(n_tables)]
@@ -198,18 +217,25 @@ def _format_rows(
     rsid: _Strings,
     numbers: np.ndarray,
     letters: np.ndarray,
-    separator: int,
+    joints: _Strings,
+    hashes_missing: bool,
     out: np.ndarray,
 ) -> int:
     """`layout` says what each column after the prefix holds. `letters` [n_rows, n_words, width] end in zeros."""
     at = 0
+    joint_text, joint_edges = joints
     for row in rows:
         at = _put_string(out, at, prefix, row)
         number = word = 0
-        for kind in layout:
-            out[at] = separator
-            at += 1
+        for column in range(len(layout)):
+            kind = layout[column]
+            for i in range(joint_edges[column], joint_edges[column + 1]):
+                out[at] = joint_text[i]
+                at += 1
             if kind == _FLOAT:
+                if hashes_missing and not math.isfinite(numbers[row, number]):
+                    out[at] = ord("#")
+                    at += 1
                 at = _put_float(out, at, numbers[row, number])
                 number += 1
             elif kind == _INTEGER:
