@@ -31,6 +31,17 @@ def test_floats_keep_six_digits(values):
         assert len(cell) <= len(f"{float(cell):.6g}")
 
 
+def test_numbers_are_written_as_printf_writes_them():
+    rng = np.random.default_rng(0)
+    exponents = np.concatenate([np.arange(-300, 309), rng.integers(-7, 8, 5000)])
+    mantissas = rng.uniform(1, 1.7, len(exponents)), rng.integers(-179, 180, len(exponents)) / 100, 1, 0.99999999
+    values = np.concatenate([mantissa * 10.0**exponents for mantissa in mantissas])
+    counts = rng.integers(2**53, size=len(values)) // 10 ** rng.integers(17, size=len(values))
+    counts[:16] = (-10) ** np.arange(16)
+    lines = gzip.decompress(writer(len(values)).rows([values], [counts])).decode().splitlines()
+    assert lines == [f"x\t99000000\tx\tx\t{value:.6g}\tx\t{count}" for value, count in zip(values, counts, strict=True)]
+
+
 def test_a_row():
     rows = writer(2).rows([np.array([np.nan, 1.25e-7])], [np.array([0, 12_345_678]), np.array([b"score", b"spa"])])
     assert (
