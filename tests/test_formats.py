@@ -87,7 +87,8 @@ def test_an_unknown_format_is_refused(formats):
 
 def test_gwas_ssf_marks_missing_numbers_in_its_own_way(messy, tmp_path):
     table = read_table(gwas_mpi.test(**messy, format="ssf", out=tmp_path).tables["a/b"])
-    assert ((table["hwe_p_value"] == "#NA") == (table["chromosome"] > 23)).all()
+    is_on_x = table["base_pair_location"] % 8 == 7  # and the file gives no sexes
+    assert ((table["hwe_p_value"] == "#NA") == ((table["chromosome"] > 23) | is_on_x)).all()
     assert b"\tNA" not in gzip.decompress(next(tmp_path.glob("a_b*.gz")).read_bytes())
 
 

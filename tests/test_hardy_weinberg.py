@@ -121,6 +121,18 @@ def test_the_columns_are_those_of_plink2(cohort, tmp_path, coding):
                 np.testing.assert_allclose(table[column], values, rtol=2e-5, err_msg=f"{name} {column}")
 
 
+@pytest.mark.parametrize("sex", [0, 2])
+def test_x_is_tested_in_a_cohort_of_women_but_not_without_sexes(tmp_path, sex):
+    rng = np.random.default_rng(0)
+    dosages = rng.binomial(2, 0.4, 100)
+    geno = write_bed(tmp_path / "g", np.array([dosages] * 2), [1, "X"])
+    (tmp_path / "g.fam").write_text("".join(f"0 S{i + 1} 0 0 {sex} -9\n" for i in range(100)))
+    table = scan(tmp_path, geno, {"y": rng.standard_normal(100)})["y"]
+    expected = in_fractions(*np.bincount(dosages).tolist())
+    np.testing.assert_allclose(table["hwe_p_value"], [expected, expected if sex else np.nan], rtol=1e-5)
+    np.testing.assert_allclose(table["beta"][1], table["beta"][0], rtol=1e-4)
+
+
 def test_a_gpu_gives_the_same_columns(cohort, tmp_path, cuda_visible):
     bed, bgen, traits, _ = cohort
     expected = scan(tmp_path, bed, {"c": traits["c"]})["c"]

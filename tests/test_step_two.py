@@ -219,7 +219,13 @@ def test_conditioning_is_adding_covariates(small, small_run, tmp_path):
         ]
     )
     rows = np.setdiff1d(np.arange(50), top)
-    assert_least_squares(table, dosages[rows], y, [*covariates, *reference.centred(dosages[[top, -1]])], rows=rows)
+    covariates = [*covariates, *reference.centred(dosages[[top, -1]])]
+    # A tag of a conditioned variant is tested in the samples that have a call at both.
+    is_tag = table["n"][rows] < (~np.isnan(dosages[rows] + y)).sum(axis=1)
+    assert 0 < is_tag.sum() < 10
+    assert_least_squares(table, dosages[rows[~is_tag]], y, covariates, rows=rows[~is_tag])
+    for row in rows[is_tag]:
+        assert_least_squares(table, dosages[[row]], y + 0 * dosages[top] * dosages[row], covariates, rows=[row])
     mixed = z_scores(gwas_mpi.test(model=small_run.model, out=tmp_path / "b", **options).tables["Y1"])
     assert np.isnan(mixed[[top, -1]]).all()
     with pytest.raises(GwasError, match="has no variant with the ID rs0"):

@@ -138,7 +138,7 @@ class AssociationPass:
         variants = chunk.read()
         with self._backend.own_stream():
             found = Associations.join(list(self._test_pieces(test, conditioned, variants.places)))
-        columns = _columns(found) | self._described(found, test.sets.index)
+        columns = _columns(found) | self._described(found, test.sets.index, chunk.chromosome)
         held = [layout.can_hold_results(columns) & layout.can_hold(variants) for layout in self._layouts]
         kept = np.ones(found.beta.shape, bool)
         dropped = []
@@ -152,13 +152,16 @@ class AssociationPass:
         )
         return Tested(list(zip(*rows, strict=True)), np.stack(dropped, axis=1))
 
-    def _described(self, found: Associations, sets: np.ndarray) -> ResultColumns:
+    def _described(self, found: Associations, sets: np.ndarray, chromosome: str) -> ResultColumns:
         """`sets` are those of the traits' samples, and then of any cases."""
         assert found.tally
         n_traits = len(self._traits)
         samples = sets[:n_traits], sets[n_traits:] if self._is_binary else None
         columns = found.tally.columns(*samples)
         columns["hwe_p_value"] = np.maximum(columns["hwe_p_value"], LEAST_P)
+        listed = self._dataset.files.samples
+        if self._dataset.is_x(chromosome) and listed.male is None and listed.female is None:
+            columns["hwe_p_value"][:] = np.nan  # males would pass for homozygous females
         if "htp" in self._options.format:
             columns[htp.GENOTYPE_COUNTS] = found.tally.genotype_counts(*samples)
         return columns
