@@ -182,4 +182,4 @@ def format_rows(
                 word += 1
         _store(at, _NEWLINE)
         at += 1
-    return at - start
+    return int(at - start)
