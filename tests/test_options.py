@@ -49,8 +49,8 @@ def assert_agree(found, expected, least, tolerance):
 
 def test_one_run_takes_both_kinds_of_trait(mixed, mixed_run):
     table, summary = read_table(mixed_run.tables["Y2"]), mixed_run.traits["Y2"]
-    assert list(table)[-4:] == ["n", "n_cases", "n_controls", "test"]
-    assert list(read_table(mixed_run.tables["Y1"]))[-1] == "n"
+    assert list(table)[10:14] == ["n", "n_cases", "n_controls", "test"]
+    assert list(read_table(mixed_run.tables["Y1"]))[10:] == ["n", "test", "mac", "hwe_p_value"]
     assert summary.n_cases == read_table(mixed[0].pheno)["Y2"].sum() == table["n_cases"].max()
     assert summary.sparsity < 0.2  # the sparse prior stays on among relatives and populations
     assert summary.held_out_r2 > 0.15

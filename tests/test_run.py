@@ -27,7 +27,7 @@ def test_tables_and_records(small, small_run):
     table, folder = read_table(small_run.tables["Y1"]), small_run.model.parent
     assert " ".join(table) == (
         "chromosome base_pair_location effect_allele other_allele beta standard_error effect_allele_frequency "
-        "p_value neg_log_10_p_value rsid n"
+        "p_value neg_log_10_p_value rsid n test mac hwe_p_value"
     )
     dosages, _ = read_bed(small.geno[0])
     assert set(table["effect_allele"]) == {"A"}

@@ -47,6 +47,7 @@ from gwas_mpi.study.dataset import Dataset
 from gwas_mpi.study.filters import read_sample_list
 from gwas_mpi.study.loading import GenotypeLoader
 from gwas_mpi.study.modelled import model_candidates
+from gwas_mpi.study.prevalences import match_prevalences
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ class FitStep:
         self._options = options
         self._candidates = model_candidates(session, files.variants, dataset.choose_variants())
         dataset.choose_traits(tables)
+        self._prevalences = match_prevalences(options.prevalence, dataset.families, dataset.asked)
         self._kinship = read_kinship(options.kinship, files.samples) if options.kinship else None
         self._unrelated = read_sample_list(options.unrelated, files.samples) if options.unrelated else None
         if files.has_dosages:
@@ -125,7 +127,8 @@ class FitStep:
                     traits=names,
                 )
             for fitted in self._fit_groups(writer, folder, checkpoints):
-                learned[fitted.trait.name] = summaries.summarise(fitted), fitted.heritability
+                summary = summaries.summarise(fitted, self._prevalences.get(fitted.trait.name))
+                learned[fitted.trait.name] = summary, fitted.heritability
                 if fitted.failure:
                     session.fail({fitted.trait.name: fitted.failure})
             if not learned:

@@ -6,7 +6,7 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from types import NoneType, UnionType
@@ -51,6 +51,8 @@ _WIDTH = 100
 def _parameter(item: Field[Any], out_is_optional: bool) -> inspect.Parameter:
     default = None if item.name == "out" and out_is_optional else item.default
     kind: Any = _IN_MEMORY.get(item.name) or _ACCEPTED.get(item.type, item.type)
+    if (item.name, item.type) == ("prevalence", Names):
+        kind = str | float | Sequence[str] | Mapping[str, float]
     if choices := item.metadata["choices"]:
         kind = Literal[tuple(choices)]
     return inspect.Parameter(

@@ -21,6 +21,7 @@ from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.options.base import Files, Options, flag
 from gwas_mpi.shipped import shipped_text
 from gwas_mpi.study.dataset import Dataset
+from gwas_mpi.study.prevalences import match_prevalences
 
 log = logging.getLogger(__name__)
 _THREADS = 8
@@ -62,6 +63,7 @@ def slurm(call: Call) -> SlurmResult:
         files.samples.find_in(tested.samples)
         dataset = Dataset(session, files, filters)
         dataset.choose_traits(tables)
+        match_prevalences(fitting.prevalence, dataset.families, dataset.asked)
         n_tested = sum(len(run) for number in range(len(tested.files)) for run in tested.listing(number))
         n_variants = len(files.variants) if running.test_geno else n_tested
         threads = common.threads or _THREADS

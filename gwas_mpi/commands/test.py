@@ -7,20 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from gwas_mpi.commands.association_pass import DROPPED, AssociationPass, Tested
+from gwas_mpi.commands.association_pass import AssociationPass, Tested
+from gwas_mpi.commands.association_records import AssociationRecords
 from gwas_mpi.commands.base import command
-from gwas_mpi.commands.frames import TraitTables
+from gwas_mpi.commands.frames import AssociationTables
 from gwas_mpi.core.families import FAMILIES, GAUSSIAN, Family
-from gwas_mpi.core.records import Count, Counted, samples_left, variants_left
+from gwas_mpi.core.records import samples_left, variants_left
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
-from gwas_mpi.io.results import writing
-from gwas_mpi.io.results.associations import LAYOUTS, TableMetadata
+from gwas_mpi.io.results.layouts import Layouts
 from gwas_mpi.io.results.model_file import ModelReader
 from gwas_mpi.options.common import Filters, Genotypes
 from gwas_mpi.options.gwas import TestedModel, Testing
 from gwas_mpi.parallel.threads import in_threads, map_on_host
-from gwas_mpi.runtime.checkpoint_log import CheckpointLog
 from gwas_mpi.runtime.output import fingerprint
 from gwas_mpi.runtime.session import Session
 from gwas_mpi.study.dataset import Dataset
@@ -37,7 +36,7 @@ _MASKED_CALLS, _MASKED_DOSAGES = 0.9, 0.6
 
 
 @dataclass(frozen=True)
-class TestResult(TraitTables):
+class TestResult(AssociationTables):
     tables: dict[str, Path]
     """Each trait's association table. An array task has none until `merge`."""
     failed: dict[str, str]
@@ -73,15 +72,14 @@ class TestStep:
         self._dataset = dataset
         self._session = session = dataset.session
         self._options = options
-        self._layout = LAYOUTS[options.format](options.coding, options.genome_build)
-        self._file_of = writing.file_names(all_traits, self._layout.suffix)
+        self._layouts = Layouts(options, all_traits)
         if options.weights and (others := [trait for trait, family in families.items() if family is not GAUSSIAN]):
             raise GwasError(f"--weights is for quantitative traits; use --traits to leave out {few(others)}")
         inputs = [*dataset.paths, options.weights] if options.weights else dataset.paths
-        outputs = [self._file_of[trait] for trait in families]
+        outputs = [name for trait in families for name in self._layouts.files(trait)]
         self._step = session.claim(outputs, inputs, model_identity, filters, options, *dataset.files.settings)
         with session.progress.stage("Listing variants"):
-            self._chunks, self._counts = dataset.chunks(options, self._layout)
+            self._chunks, self._counts = dataset.chunks(options, self._layouts.listing)
 
     def run(self) -> TestResult:
         """Once the dataset has its traits."""
@@ -93,23 +91,25 @@ class TestStep:
             samples_left("samples tested", n_samples, "without any usable trait, or not in the tested genotypes"),
             variants_left("variants tested", sum(chunk.n_variants for chunk in self._chunks)),
         )
-        records = session.checkpoints(fingerprint([], self._step, list(dataset.families)))
-        batches: list[list[TableMetadata]] = []
+        log = session.checkpoints(fingerprint([], self._step, list(dataset.families)))
+        records = AssociationRecords(log, self._layouts, self._chunks)
         with session.progress.stage("Testing variants"):
             for one_pass, batch_size in self._passes():
                 own = {}
                 for start in range(0, len(one_pass.tables), batch_size):
-                    own[len(batches)] = slice(start, start + batch_size)
-                    batches.append(one_pass.tables[start : start + batch_size])
+                    traits = slice(start, start + batch_size)
+                    own[records.add_batch(one_pass.tables[traits])] = traits
                 self._run_pass(one_pass, own, records)
         if session.task.count > 1:
             return TestResult({}, session.failed)
-        records.sync()
+        log.sync()
         with session.progress.stage("Writing tables"):
-            self._publish(batches, records)
+            with session.output.staging(self._step, records.trait_of) as folder:
+                map_on_host(partial(records.write, folder), session.ranks.share(len(records.places)))
             if session.ranks.rank == 0:
-                self._count_dropped(batches, records)
-        paths = {trait: session.output.path / self._file_of[trait] for trait in dataset.families}
+                for counts in records.counts():
+                    session.count(*counts)
+        paths = {trait: session.output.path / self._layouts.files(trait)[0] for trait in dataset.families}
         return TestResult(paths, session.failed)
 
     def _passes(self) -> Iterator[tuple[AssociationPass, int]]:
@@ -127,7 +127,7 @@ class TestStep:
                 names = [trait for trait in group.traits if dataset.families[trait] is family]
                 for start in range(0, len(names), size):
                     own = names[start : start + size]
-                    yield AssociationPass(dataset, view, is_read, own, self._options, self._layout), batch_size
+                    yield AssociationPass(dataset, view, is_read, own, self._options, self._layouts), batch_size
 
     def _samples_to_read(self, group: TraitGroup) -> np.ndarray:
         least_share = _MASKED_DOSAGES if self._dataset.files.has_dosages else _MASKED_CALLS
@@ -142,53 +142,21 @@ class TestStep:
         n_fitting = int(free // (2 * bytes_a_trait)) if session.backend.card else 0
         return min(BATCH_TRAITS, *session.ranks.allgather(n_fitting))
 
-    def _run_pass(self, one_pass: AssociationPass, batches: dict[int, slice], records: CheckpointLog) -> None:
+    def _run_pass(self, one_pass: AssociationPass, batches: dict[int, slice], records: AssociationRecords) -> None:
         """`batches` are the pass's traits, by the number of their batch."""
         session = self._session
         sizes = np.array([chunk.n_variants for chunk in self._chunks])
-        mine = session.own_work(sizes, lambda chunk: all(_key(batch, chunk) in records for batch in batches))
+        mine = session.own_work(sizes, lambda chunk: all(records.has(batch, chunk) for batch in batches))
 
         def test_and_keep(chunk: int, test_chunk: Callable[[], Tested]) -> None:
-            rows, dropped = test_chunk()
+            tested = test_chunk()
             for batch, own in batches.items():
-                records.put(_key(batch, chunk), [*rows[own], dropped[own].astype("<i8").tobytes()])
+                records.put(batch, chunk, tested, own)
 
         tests = zip(mine, one_pass.jobs([self._chunks[chunk] for chunk in mine]), strict=True)
         jobs = (partial(test_and_keep, chunk, test_chunk) for chunk, test_chunk in tests)
         for n_done, _ in enumerate(in_threads(jobs, len(mine)), 1):
             session.progress.update(n_done, len(mine))
-
-    def _parts(self, records: CheckpointLog, batch: int, part: int, n_traits: int) -> Iterator[bytes]:
-        """Of each chunk. A record has a part for each trait's rows, and a last one with the counts of those dropped."""
-        return (records.get(_key(batch, chunk), part, n_traits + 1) for chunk in range(len(self._chunks)))
-
-    def _publish(self, batches: Sequence[Sequence[TableMetadata]], records: CheckpointLog) -> None:
-        session = self._session
-        places = [(batch, part) for batch, tables in enumerate(batches) for part in range(len(tables))]
-        trait_of = {self._file_of[table.trait]: table.trait for tables in batches for table in tables}
-
-        def write(place: int) -> None:
-            batch, part = places[place]
-            table = batches[batch][part]
-            runs = self._parts(records, batch, part, len(batches[batch]))
-            self._layout.write(folder / self._file_of[table.trait], table, runs)
-
-        with session.output.staging(self._step, trait_of) as folder:
-            map_on_host(write, session.ranks.share(len(places)))
-
-    def _count_dropped(self, batches: Sequence[Sequence[TableMetadata]], records: CheckpointLog) -> None:
-        for batch, tables in enumerate(batches):
-            totals = sum(np.frombuffer(part, "<i8") for part in self._parts(records, batch, len(tables), len(tables)))
-            for table, row in zip(tables, np.reshape(totals, (len(tables), -1)).tolist(), strict=True):
-                counts = [
-                    Count(f"variants {words} for {table.trait}", n, Counted.VARIANTS, reason, trait=table.trait)
-                    for (words, reason), n in zip(DROPPED.items(), row, strict=True)
-                ]
-                self._session.count(*(count for count in counts if count.n))
-
-
-def _key(batch: int, chunk: int) -> str:
-    return f"{batch} {chunk}"
 
 
 def _bytes_a_trait(view: GroupView, n_covariates: int, n_samples: int) -> int:
