@@ -12,6 +12,7 @@ from gwas_mpi.io.results import writing
 from gwas_mpi.io.results.associations import LAYOUTS, LEADING, TableMetadata
 from gwas_mpi.io.results.reading import read_table
 from gwas_mpi.io.tables.variants import Variants
+from gwas_mpi.options import gwas
 
 
 def writer(n):
@@ -28,6 +29,17 @@ def test_floats_keep_six_digits(values):
         cell = line.split("\t")[4]
         assert abs(float(cell) - value) <= 5.001e-6 * abs(value)
         assert len(cell) <= len(f"{float(cell):.6g}")
+
+
+def test_numbers_are_written_as_printf_writes_them():
+    rng = np.random.default_rng(0)
+    exponents = np.concatenate([np.arange(-300, 309), rng.integers(-7, 8, 5000)])
+    mantissas = rng.uniform(1, 1.7, len(exponents)), rng.integers(-179, 180, len(exponents)) / 100, 1, 0.99999999
+    values = np.concatenate([mantissa * 10.0**exponents for mantissa in mantissas])
+    counts = rng.integers(2**53, size=len(values)) // 10 ** rng.integers(17, size=len(values))
+    counts[:16] = (-10) ** np.arange(16)
+    lines = gzip.decompress(writer(len(values)).rows([values], [counts])).decode().splitlines()
+    assert lines == [f"x\t99000000\tx\tx\t{value:.6g}\tx\t{count}" for value, count in zip(values, counts, strict=True)]
 
 
 def test_a_row():
@@ -68,10 +80,11 @@ def test_a_writer_follows_any_schema(tmp_path, layout):
     }
     columns = {name: np.array([values]) for name, values in (own | dict.fromkeys(LEADING, (0.25, 0.5))).items()}
     names, alleles = (pa.array([text] * 2, pa.large_string()) for text in ("1", "A"))
-    writer = LAYOUTS[layout]()
-    rows = writer.encoder(Variants(names, pa.array([5, 6]), names, alleles, alleles), schema)
+    writer = LAYOUTS[layout](gwas.Testing())
+    about = TableMetadata("y", schema, 10, None, has_model=False)
+    rows = writer.encoder(Variants(names, pa.array([5, 6]), names, alleles, alleles), [about])
     path = tmp_path / f"y{writer.suffix}"
-    writer.write(path, TableMetadata("y", schema, 10, None), rows(columns, np.ones((1, 2), bool)))
+    writer.write(path, about, rows(columns, np.ones((1, 2), bool)))
     table = read_table(path).to_pydict()
     assert list(table)[-6:] == ["rsid", *schema]
     assert (table["mask"], table["method"], table["n"]) == (["lof", "missense"], ["davies", "a"], own["n"])
