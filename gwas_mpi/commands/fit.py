@@ -181,6 +181,8 @@ class FitStep:
         session.count(*selection.counts, *_findings(session, structure), group=f"group of {traits[0].name}")
         density = "dense" if structure.is_dense else "negligible"
         log.info("Other relatedness is %s (%.3f a sample)", density, structure.moments.relatedness)
+        if structure.is_exact:
+            log.info("The samples are so related that the tests get an exact mixed model")
         unrelated = self._reference_samples(structure, keep)
         traits = self._fittable([trait.take(samples) for trait in traits], structure, unrelated)
         if not traits:
@@ -243,6 +245,7 @@ class FitStep:
             seed=self._session.seed,
             progress=self._session.progress,
             checkpoints=checkpoints,
+            allow_exact=self._options.calibration != "ess",
         )
 
     def _reference_samples(self, structure: PopulationStructure, keep: np.ndarray) -> np.ndarray | None:

@@ -9,6 +9,9 @@ from gwas_mpi.backend.layout import Array
 
 THIRD_DEGREE = 2**-3.5
 """The least relationship of third-degree relatives."""
+_CROWDED = 15
+"""Relatives of the average sample. Pairs are measured on markers that the residual was fitted to, which raises the null
+mean by about 2% for every ten; and the screen keeps only about 200."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,11 @@ class Kinship:
     @staticmethod
     def unrelated(n_samples: int) -> "Kinship":
         return Kinship(np.ones(n_samples), np.zeros((0, 2), np.int64), np.zeros(0))
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether families are so large that `variance_ratio` cannot be trusted."""
+        return 2 * len(self.values) > _CROWDED * len(self.diagonal)
 
     def take(self, samples: np.ndarray) -> "Kinship":
         """Among `samples`, in their order."""

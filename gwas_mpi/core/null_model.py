@@ -11,6 +11,14 @@ from gwas_mpi.core.traits import Trait
 
 
 @dataclass(frozen=True)
+class Absorption:
+    """How much of a variant's effect an exact mixed model leaves in the residual, by where the variant points."""
+
+    directions: np.ndarray  # float16 [n, n_samples], on the host: orthogonal under the null model's weights
+    shares: np.ndarray  # [n + 1]: what stays of each direction, and lastly of all others
+
+
+@dataclass(frozen=True)
 class LocoOffset:
     """What step 1 found for one trait and the chromosome under test. By default there was no step 1."""
 
@@ -20,6 +28,9 @@ class LocoOffset:
     """How much relatives inflate the variance of a score."""
     attenuation: float = 1.0
     """The share of a variant's effect that the prediction leaves in the residual."""
+    absorption: Absorption | None = None
+    """If there is one, it gives each variant its own attenuation, and a variance ratio in proportion. The two
+    constants are then their means."""
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from gwas_mpi.checkpoints import Arrays, Checkpoints, with_prefix, without_prefix
 from gwas_mpi.core.designs import Designs, designs_for
 from gwas_mpi.core.families import FAMILIES, GAUSSIAN
+from gwas_mpi.core.null_model import Absorption
 from gwas_mpi.core.records import Cause, Failure
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.mixed import loco
 from gwas_mpi.mixed.calibration import dense_factor, kinship_ratios
 from gwas_mpi.mixed.ess import ess_ratios
+from gwas_mpi.mixed.exact import direct
+from gwas_mpi.mixed.exact.iterative import ImplicitRelationships
+from gwas_mpi.mixed.exact.model import ExactModel
 from gwas_mpi.mixed.heritability import Heritability, estimate_heritability
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
@@ -22,6 +26,7 @@ from gwas_mpi.mixed.population import PopulationStructure
 from gwas_mpi.mixed.search import ChosenPrior, search_priors
 from gwas_mpi.parallel.threads import Submit, map_on_host
 from gwas_mpi.progress import Progress
+from gwas_mpi.structure.families import find_lines
 
 _WHOLE_TOLERANCE = 0.02
 """The LOCO fits go on from the whole-genome one, and have their own."""
@@ -43,6 +48,8 @@ class TraitFit:
     predictions: np.ndarray  # float32 [n_segments + 1, n_samples], in the same units, up to the covariates
     variance_ratio: np.ndarray  # [n_segments + 1]: Var(x'r) under the null, over what independent samples would give
     attenuation: np.ndarray  # [n_segments + 1]: see `LocoFit`
+    absorptions: Sequence[Absorption] = ()
+    """One for each row, under the exact model."""
 
     @property
     def failure(self) -> Failure | None:
@@ -50,7 +57,8 @@ class TraitFit:
         if not self.converged:
             return Failure(Cause.NOT_CONVERGED, "its fit did not converge")
         least = _LEAST_BINARY_RATIO if self.trait.family.is_logistic else 0
-        if not (np.isfinite(self.variance_ratio) & (self.variance_ratio > least)).all():
+        ratio = self.variance_ratio / self.attenuation
+        if not (np.isfinite(ratio) & (ratio > least)).all():
             return Failure(Cause.BEYOND_LIMITS, "its samples are so closely related that no test can be calibrated")
         return None
 
@@ -64,6 +72,8 @@ class TraitFit:
             "variance_ratio": self.variance_ratio,
             "response": self.attenuation,
         }
+        for row, absorption in enumerate(self.absorptions):
+            arrays |= with_prefix(f"absorption {row}", vars(absorption))
         prior = vars(self.prior) if self.prior else {}
         return arrays | with_prefix("prior", prior) | with_prefix("h2", vars(self.heritability))
 
@@ -71,6 +81,7 @@ class TraitFit:
     def from_arrays(saved: Arrays, trait: Trait) -> "TraitFit":
         plain = {name: array if array.ndim and name != "h2 bins" else array.tolist() for name, array in saved.items()}
         prior = without_prefix("prior", plain)
+        absorptions = [without_prefix(f"absorption {row}", saved) for row in range(len(plain["predictions"]))]
         return TraitFit(
             trait=trait,
             heritability=Heritability(**without_prefix("h2", plain)),
@@ -81,6 +92,7 @@ class TraitFit:
             predictions=plain["predictions"],
             variance_ratio=plain["variance_ratio"],
             attenuation=plain["response"],
+            absorptions=[Absorption(**arrays) for arrays in absorptions if arrays],
         )
 
 
@@ -107,13 +119,14 @@ class GroupFitter:
                     yield from self._load_or_fit([members[i] for i in batch])
 
     def _load_or_fit(self, traits: Sequence[Trait]) -> list[TraitFit]:
-        saved = [self.checkpoints.load(f"trait {trait.name}") for trait in traits]
+        kind = "exact trait" if self.structure.is_exact else "trait"
+        saved = [self.checkpoints.load(f"{kind} {trait.name}") for trait in traits]
         if all(saved):
             return [TraitFit.from_arrays(arrays or {}, trait) for arrays, trait in zip(saved, traits, strict=True)]
         self.optimiser.checkpoints = self.checkpoints.within(repr([trait.name for trait in traits]))
         fits = self._fit_batch(traits)
         for fit in fits:
-            self.submit(partial(self.checkpoints.save_for_later, f"trait {fit.trait.name}", fit.as_arrays()))
+            self.submit(partial(self.checkpoints.save_for_later, f"{kind} {fit.trait.name}", fit.as_arrays()))
         self.submit(self.optimiser.checkpoints.forget_loops)
         return fits
 
@@ -127,6 +140,9 @@ class GroupFitter:
             heritabilities = self._heritabilities(traits, outcomes, designs, design)
             guesses = [heritability.apparent for heritability in heritabilities]
             choices = search_priors(self.optimiser, structure.everyone, outcomes, guesses, self.seed)
+        if structure.is_exact:
+            whole = self._fit_whole(outcomes, designs, design, dict(enumerate(choices)))
+            return self._fit_exactly(traits, whole, heritabilities, choices)
         # Where everyone is related the predictor is also what controls confounding, so it stays.
         predicted = [t for t, choice in enumerate(choices) if choice.held_out_r2 > 0 or structure.is_dense]
         locos = self._fit_locos(outcomes, designs, design, {t: choices[t] for t in predicted}) if predicted else {}
@@ -166,9 +182,53 @@ class GroupFitter:
                 self.progress.update(t + 1, len(traits))
         return fits
 
-    def _fit_locos(
+    @cached_property
+    def _exact_model(self) -> ExactModel:
+        genotypes = self.optimiser.genotypes
+        everyone = self.structure.everyone
+        with self.progress.stage("Measuring relationships"):
+            unit: np.ndarray | None = np.arange(genotypes.n_samples)
+            if genotypes.n_samples > direct.MAX_UNITS:
+                unit = find_lines(genotypes, everyone, direct.MAX_UNITS, self.seed)
+            relationships = (
+                ImplicitRelationships(genotypes, self.structure.kinship, self.seed)
+                if unit is None
+                else direct.UnitRelationships(genotypes, unit, self.seed)
+            )
+        return ExactModel(genotypes, relationships, genotypes.backend.to_host(everyone.covariates))
+
+    def _fit_exactly(
+        self,
+        traits: Sequence[Trait],
+        whole: Models,
+        heritabilities: Sequence[Heritability],
+        choices: Sequence[ChosenPrior],
+    ) -> list[TraitFit]:
+        """The sparse prior's fit `whole` gives the polygenic weights, and proposes the major loci."""
+        genotypes = self.optimiser.genotypes
+        model = self._exact_model
+        effects = genotypes.ranks.concatenate(genotypes.backend.to_host(whole.effects), axis=1)
+        with self.progress.stage("Leaving out each chromosome"):
+            results = model.fit(traits, effects, self.progress)
+        return [
+            TraitFit(
+                trait=traits[t],
+                heritability=heritabilities[t],
+                prior=choices[t].prior,
+                held_out_r2=choices[t].held_out_r2,
+                converged=converged and bool(whole.converged[t]),
+                effects=effects[t] * whole.outcomes.scale[t],
+                predictions=np.stack([offset.prediction for offset in offsets]),
+                variance_ratio=np.array([offset.variance_ratio for offset in offsets]),
+                attenuation=np.array([offset.attenuation for offset in offsets]),
+                absorptions=[offset.absorption for offset in offsets if offset.absorption],
+            )
+            for t, (offsets, converged) in enumerate(results)
+        ]
+
+    def _fit_whole(
         self, outcomes: Outcomes, designs: Designs, design: np.ndarray, choices: dict[int, ChosenPrior]
-    ) -> dict[int, loco.LocoFit]:
+    ) -> Models:
         index = np.array(list(choices))
         priors = [choice.prior for choice in choices.values()]
         with self.progress.stage("Fitting the whole genome"):
@@ -176,6 +236,12 @@ class GroupFitter:
             for model, choice in enumerate(choices.values()):
                 whole.start_from(model, choice.models, source=0)
             self.optimiser.fit(whole, designs, _WHOLE_TOLERANCE)
+        return whole
+
+    def _fit_locos(
+        self, outcomes: Outcomes, designs: Designs, design: np.ndarray, choices: dict[int, ChosenPrior]
+    ) -> dict[int, loco.LocoFit]:
+        whole = self._fit_whole(outcomes, designs, design, choices)
         with self.progress.stage("Leaving out each chromosome"):
             fits = loco.fit_loco(self.optimiser, designs, whole, self.structure, self.seed)
         return dict(zip(choices, fits, strict=True))

@@ -5,11 +5,12 @@ With K_k the relationship matrix of bin k and z a random probe, the cross-moment
 of the normal equations is each bin's mean chi-square, less 1.
 """
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
 
-from gwas_mpi.backend.layout import Array
+from gwas_mpi.backend.layout import MISSING, UNIT, Array
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.checkpoints import Arrays
 from gwas_mpi.core.covariates import project_out
@@ -29,6 +30,8 @@ _LEAST_PER_BIN = 100
 """Variants. A smaller bin's mean chi-square would be mostly noise."""
 _LEAST_PAIRS = 50
 """Of relatives, to estimate their shared environment from."""
+_PAIRS_ERROR = 0.15
+"""By up to this share, the noise in true pairs' relationships overstates their squares."""
 _JACKKNIFE_BLOCKS = 100
 _LEAST_PER_BLOCK = 20
 """Variants. Where there are too few for `_JACKKNIFE_BLOCKS` such blocks, there are fewer blocks."""
@@ -60,8 +63,8 @@ class Moments:
     n_independent: float
     """About how many variants in no LD would say as much."""
     relatedness: float
-    """A sample's summed squared relationships that neither the covariates nor `kinship` account for; less
-    two standard errors."""
+    """A sample's summed squared relationships that neither the covariates nor `kinship` account for, or that
+    `kinship` has in excess; less two standard errors."""
 
     def as_arrays(self) -> Arrays:
         shared = ("kinship", "everyone")
@@ -139,8 +142,11 @@ def genotype_moments(
 
     # Alternate chromosomes have independent sampling noise, so their product keeps only true relationships.
     # The probes' own noise grows with the samples over the variants, and must not pass for relatedness.
-    related = across_halves.mean() - 2 * across_halves.std() / np.sqrt(N_PROBES)
-    relatedness = max(float(related - ((kinship.diagonal - 1) ** 2).sum() - 2 * (kinship.values**2).sum()) / dof, 0.0)
+    error = across_halves.std() / np.sqrt(N_PROBES)
+    of_selves, of_pairs = _known_products(genotypes, kinship, np.stack([usable & in_half, usable & ~in_half]))
+    excess = across_halves.mean() - of_selves - of_pairs
+    # Pairs that the two halves do not confirm are chance sharing, as within a few large families.
+    relatedness = max(float(max(excess, -excess - _PAIRS_ERROR * of_pairs) - 2 * error) / dof, 0.0)
 
     # The jackknife needs each variant's part of the cross-moments: its LD within its block, plus an even share.
     tagging = np.zeros((len(plan), n_components))
@@ -149,6 +155,25 @@ def genotype_moments(
         tagging[members[:, k]] += cross[k] - tagging[members[:, k]].mean(axis=0)
     family = cross[-1] if has_family else None
     return Moments(bins, bin_of, tagging, family, kinship, everyone, n_independent, relatedness)
+
+
+def _known_products(genotypes: GenotypeOperator, kinship: Kinship, halves: np.ndarray) -> tuple[float, float]:
+    """What `kinship` adds to the product of the halves' relationship matrices less I: on the diagonal, and off it.
+
+    `halves` mark global variants. Unlike `kinship`, those matrices shrink with a sample's missing calls.
+    """
+    backend = genotypes.backend
+    called = np.ones((2, genotypes.n_samples))
+    if genotypes.plan.counts[:, MISSING].any():
+        marks = copy.copy(genotypes)  # the same codes, read as the indicator of a missing call
+        marks.tables = backend.to_device(np.tile(UNIT * (np.arange(4) == MISSING), (marks.n_variants, 1)), np.uint8)
+        marks.centre = 0 * genotypes.centre
+        n_missing = backend.to_host(marks.combine(backend.to_device(halves[:, genotypes.shard], np.float32), 1))
+        called -= n_missing / np.maximum(halves.sum(axis=1, keepdims=True), 1)
+    usual = called.mean(axis=1, keepdims=True)
+    selves = kinship.diagonal * called / usual - 1
+    pairs = kinship.values * called[:, kinship.pairs].prod(axis=2) / usual
+    return float(selves[0] @ selves[1]), 2 * float(pairs[0] @ pairs[1])
 
 
 def _assign_bins(maf: np.ndarray, ld_score: np.ndarray, usable: np.ndarray) -> tuple[list[str], np.ndarray]:

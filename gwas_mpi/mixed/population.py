@@ -15,6 +15,7 @@ from gwas_mpi.core.kinship import Kinship
 from gwas_mpi.core.records import Failure
 from gwas_mpi.core.screening import unusable_traits
 from gwas_mpi.core.traits import Trait
+from gwas_mpi.mixed.exact.direct import MAX_UNITS
 from gwas_mpi.mixed.heritability import Moments, genotype_moments
 from gwas_mpi.mixed.selection import NoModelError
 from gwas_mpi.progress import Progress
@@ -30,6 +31,8 @@ from gwas_mpi.structure.relatives import find_relatives
 
 DENSE = 0.05
 """A cohort is dense if `Moments.relatedness` is above this. Below, it moves a null mean by about 2% at most."""
+_VERY_DENSE = 0.5
+"""Above this a large cohort gets the exact model too. Below, as in a biobank, the sparse prior is worth more."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class PopulationStructure:
     correlations: Array
     kinship: Kinship
     moments: Moments
+    is_exact: bool
+    """Whether the tests get the exact mixed model."""
 
     @property
     def is_dense(self) -> bool:
@@ -73,10 +78,11 @@ def find_structure(
     seed: int,
     progress: Progress,
     checkpoints: Checkpoints,
+    allow_exact: bool = True,
 ) -> PopulationStructure:
     """`excluded` marks the global variants that stay out of the heritability estimate.
 
-    Relatives are found from the genotypes unless `kinship` is given.
+    Relatives are found from the genotypes unless `kinship` is given. Only if `allow_exact` may the result be exact.
     """
     backend, xp = genotypes.backend, genotypes.backend.xp
     ones = xp.ones((1, genotypes.n_samples))
@@ -106,19 +112,22 @@ def find_structure(
         )
         moments = Moments.from_arrays(saved, kinship, everyone)
     dense = moments.relatedness > DENSE
+    least = DENSE if genotypes.n_samples <= MAX_UNITS else _VERY_DENSE
+    is_exact = allow_exact and (moments.relatedness > least or kinship.is_crowded)
     with progress.stage("Separating ancestry by chromosome"):
         # In a dense cohort a component is partly one chromosome's own haplotypes, and as a covariate it would hide
         # their signal. So the model absorbs the components, and the tests adjust for versions that leave it out.
-        components = distinct[:n_dominant] if dense else distinct
+        # The exact model needs no such versions.
+        components = distinct[:n_dominant] if dense or is_exact else distinct
         per_segment = xp.zeros((genotypes.plan.n_segments + 1, 0, genotypes.n_samples), np.float32)
-        if dense:
+        if dense and not is_exact:
             leading = dense_components(genotypes, basis, seed)
             if len(leading):  # a few dozen samples can spare no degree of freedom for one
                 per_segment = loco_components(genotypes, plain_effects(genotypes, leading))
-        elif len(components):
+        elif len(components) and not is_exact:
             per_segment = loco_components(genotypes, effects_freed_of_ld(genotypes, components, everyone, correlations))
         if len(components) < len(distinct):
             everyone = make_designs(genotypes, xp.concatenate([basis, components]), ones)
             correlations = None  # there may be no room for both
             correlations = block_correlations(genotypes, everyone, progress)
-    return PopulationStructure(components, per_segment, everyone, correlations, kinship, moments)
+    return PopulationStructure(components, per_segment, everyone, correlations, kinship, moments, is_exact)

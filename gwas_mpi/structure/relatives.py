@@ -6,19 +6,17 @@ that pass are measured on other markers, with the covariates and ancestry taken 
 
 from statistics import NormalDist
 
-import numba
 import numpy as np
 
-from gwas_mpi.backend.cpu.bits import popcount
-from gwas_mpi.backend.layout import HOM_ALT, HOM_REF, MISSING, UNIT, Array, padded
+from gwas_mpi.backend.layout import HOM_ALT, HOM_REF, MISSING, padded
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.core.designs import Designs
 from gwas_mpi.core.kinship import THIRD_DEGREE, Kinship
-from gwas_mpi.jit import parallel_kernel
 from gwas_mpi.progress import Progress
 from gwas_mpi.streams import stream
 from gwas_mpi.structure import candidates
-from gwas_mpi.structure.sample_bits import n_words, write_sample_bits
+from gwas_mpi.structure.pair_measure import PairMeasure
+from gwas_mpi.structure.sample_bits import n_words, whole_dosages, write_sample_bits
 
 _SCREEN_MARKERS = 2048
 """Every pair may be compared on these, so they set the screen's time. More would find more distant relatives."""
@@ -28,6 +26,10 @@ _RARE_MARKERS = 4096
 """From which the hashes draw."""
 _FLAW_PENALTY = 5
 """The weight of a marker's missing calls against its information; in the screen, of its ancestry too."""
+_WELL_CALLED = 0.02
+"""The screen takes only markers with at most this share of missing calls, if those are half as many as it wants."""
+_LEAST_CALLED = 0.05
+"""A sample with a smaller share of the markers is taken to be as inbred as the average."""
 _REUSE_PENALTY = 0.2
 """Steers the measure away from the screen's markers, on which a pair that passed by chance looks related."""
 _BACKGROUND_PAIRS = 5000
@@ -48,23 +50,17 @@ ones leave more samples with none."""
 
 
 def find_relatives(genotypes: GenotypeOperator, everyone: Designs, seed: int, progress: Progress) -> Kinship:
-    plan = genotypes.plan
     ranks = genotypes.ranks
     n_samples = genotypes.n_samples
-    # Markers that follow ancestry would let every pair from one population through the screen.
-    explained = 1 - ranks.concatenate(everyone.norm[0]) ** 2 / (n_samples * plan.variance)
-    major_homozygotes = np.where(plan.mean <= 1, plan.counts[:, HOM_REF], plan.counts[:, HOM_ALT])
-    carriers = 1 - major_homozygotes / n_samples
-    uncalled = plan.counts[:, MISSING] / n_samples
-    screen_merit = -np.abs(carriers - 0.5) - _FLAW_PENALTY * (explained + uncalled)
-    common = _best_of_each_stretch(screen_merit, _SCREEN_MARKERS)
-    measure_merit = plan.variance - explained - _FLAW_PENALTY * uncalled
-    measure_merit[common] -= _REUSE_PENALTY
-    measure = _Measure(genotypes, _best_of_each_stretch(measure_merit, _MEASURE_MARKERS), everyone.basis(0))
-    screen = candidates.Screen.of(_carrier_bits(genotypes, common), len(common), stream(seed, "pairs"))
-    background = _MAD_TO_SD * np.median(np.abs(measure(screen.strangers[:_BACKGROUND_PAIRS])))
+    carriers, explained, uncalled = _qualities(genotypes, everyone)
+    bits, common = screen_bits(genotypes, everyone, seed)
+    merit = genotypes.plan.variance - explained - _FLAW_PENALTY * uncalled
+    merit[common] -= _REUSE_PENALTY
+    measure = PairMeasure(genotypes, _best_of_each_stretch(merit, _MEASURE_MARKERS), everyone.basis(0))
+    screen = candidates.Screen.of(bits, len(common), stream(seed, "pairs"))
+    values, shared = measure(screen.strangers[:_BACKGROUND_PAIRS])
+    background = _MAD_TO_SD * np.median(np.abs(values) * np.sqrt(shared))
     deviations = max(_DEVIATIONS, -NormalDist().inv_cdf(2 * _FALSE_PAIRS / n_samples))
-    least = max(THIRD_DEGREE, deviations * background)
 
     if rounds := _rounds(genotypes, carriers - uncalled, seed):
         runs = rounds.pairs(ranks, screen, progress)
@@ -75,10 +71,42 @@ def find_relatives(genotypes: GenotypeOperator, everyone: Designs, seed: int, pr
         if rounds:  # close relatives meet again and again
             known = np.concatenate(found).view(np.int64)  # a pair as one number
             close = close[~np.isin(close.view(np.int64)[:, 0], known, assume_unique=True)]
-        found.append(close[measure(close) > least])
+        values, shared = measure(close)
+        found.append(close[values > np.maximum(THIRD_DEGREE, deviations * background / np.sqrt(shared))])
     pairs = candidates.distinct_pairs(ranks.concatenate(np.concatenate(found)))
     with_themselves = np.arange(n_samples, dtype=np.int32).repeat(2).reshape(-1, 2)
-    return Kinship(measure(with_themselves), pairs, measure(pairs))
+    diagonal, shared = measure(with_themselves)
+    return Kinship(np.where(shared > _LEAST_CALLED, diagonal, 1), pairs, measure(pairs)[0])
+
+
+def _qualities(genotypes: GenotypeOperator, everyone: Designs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Three shares of each variant: not homozygous for the major allele, explained by the covariates, and uncalled."""
+    plan = genotypes.plan
+    n_samples = genotypes.n_samples
+    explained = 1 - genotypes.ranks.concatenate(everyone.norm[0]) ** 2 / (n_samples * plan.variance)
+    major_homozygotes = np.where(plan.mean <= 1, plan.counts[:, HOM_REF], plan.counts[:, HOM_ALT])
+    return 1 - major_homozygotes / n_samples, explained, plan.counts[:, MISSING] / n_samples
+
+
+def screen_bits(genotypes: GenotypeOperator, everyone: Designs, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """uint64 [n_words, n_samples]: who carries the minor allele of some common markers; and those markers.
+
+    A missing call takes the bit of a random sample, so that samples do not look alike for lacking the same markers.
+    """
+    carriers, explained, uncalled = _qualities(genotypes, everyone)
+    # Markers that follow ancestry would let every pair from one population through the screen.
+    merit = -np.abs(carriers - 0.5) - _FLAW_PENALTY * (explained + uncalled)
+    enough = np.sort(uncalled)[min(len(uncalled), _SCREEN_MARKERS) // 2]
+    called = np.flatnonzero(uncalled <= max(_WELL_CALLED, enough))
+    markers = called[_best_of_each_stretch(merit[called], _SCREEN_MARKERS)]
+    bits = _carrier_bits(genotypes, markers)
+    lacking = _bits(genotypes, markers, np.arange(4) == MISSING)
+    rng = stream(seed, "donors")
+    for word, gaps in zip(bits, lacking, strict=True):
+        takers = np.flatnonzero(gaps)
+        donors = rng.integers(len(word), size=len(takers))
+        word[takers] ^= (word[takers] ^ word[donors]) & gaps[takers]
+    return bits, markers
 
 
 def _rounds(genotypes: GenotypeOperator, carriers: np.ndarray, seed: int) -> candidates.Rounds | None:
@@ -100,9 +128,12 @@ def _carrier_bits(genotypes: GenotypeOperator, markers: np.ndarray) -> np.ndarra
     """uint64 [n_words, n_samples]: who carries the minor allele."""
     plan = genotypes.plan
     major_dosage = np.where(plan.mean[markers] <= 1, 0, 2)
-    carries = _whole_dosages(plan.tables[markers]) != major_dosage[:, None]
+    return _bits(genotypes, markers, whole_dosages(plan.tables[markers]) != major_dosage[:, None])
+
+
+def _bits(genotypes: GenotypeOperator, markers: np.ndarray, truth: np.ndarray) -> np.ndarray:
     bits = np.empty((n_words(markers), padded(genotypes.n_samples)), np.uint64)
-    write_sample_bits(genotypes.gather_rows(markers), carries, bits, steps=(bits.shape[1], 1))
+    write_sample_bits(genotypes.gather_rows(markers), truth, bits, steps=(bits.shape[1], 1))
     return np.ascontiguousarray(bits[:, : genotypes.n_samples])
 
 
@@ -112,52 +143,3 @@ def _best_of_each_stretch(merit: np.ndarray, count: int) -> np.ndarray:
     best_first = np.lexsort((-merit, stretch))
     starts = np.flatnonzero(np.diff(stretch, prepend=-1))
     return best_first[starts]
-
-
-def _whole_dosages(tables: np.ndarray) -> np.ndarray:
-    return (tables + UNIT // 2) // UNIT
-
-
-class _Measure:
-    """Relationships of given pairs: products of hard calls, less the part that the covariates' `basis` explains."""
-
-    def __init__(self, genotypes: GenotypeOperator, markers: np.ndarray, basis: Array) -> None:
-        backend = genotypes.backend
-        codes = genotypes.gather_rows(markers)
-        dosages = _whole_dosages(genotypes.plan.tables[markers])
-        # A dosage is the sum of two bits: whether it is above 0, and whether it is above 1.
-        self._bits = bits = np.empty((4 * codes.shape[1], 2, n_words(markers)), np.uint64)
-        for plane in (0, 1):
-            out = bits.ravel()[plane * bits.shape[2] :]
-            write_sample_bits(codes, dosages > plane, out, steps=(1, bits[0].size))
-        codes = backend.to_device(codes)
-        tables = backend.to_device(dosages)
-        rows = backend.to_padded(basis)
-        loadings = backend.dot(codes, tables, backend.to_digits(rows, 3))
-        fitted = backend.xp.zeros(rows.shape, np.float32)
-        backend.add_product(codes, tables, backend.xp.zeros(len(markers)), loadings, 3, fitted)
-        # With X = Q'L + E, EE' = XX' - Q'H - H'Q, where H = LX' - LL'Q / 2.
-        half = fitted[:, : basis.shape[1]] - loadings @ loadings.T @ basis / 2
-        low_rank = backend.xp.stack([basis.T, half.T], axis=1)
-        self._low_rank = backend.to_host(backend.to_device(low_rank))  # `to_device` makes it contiguous
-        squares = (genotypes.plan.counts[markers] * dosages.astype(float) ** 2).sum()
-        self._scale = basis.shape[1] / max(squares - float((loadings**2).sum()), 1e-9)
-
-    def __call__(self, pairs: np.ndarray) -> np.ndarray:
-        out = np.empty(len(pairs))
-        _products(self._bits, self._low_rank, np.ascontiguousarray(pairs), out)
-        return out * self._scale
-
-
-@parallel_kernel
-def _products(bits: np.ndarray, low_rank: np.ndarray, pairs: np.ndarray, out: np.ndarray) -> None:
-    for p in numba.prange(len(pairs)):
-        i, j = pairs[p, 0], pairs[p, 1]
-        count = 0
-        explained = 0.0
-        a, b, c, d = bits[i, 0], bits[i, 1], bits[j, 0], bits[j, 1]
-        for w in range(len(a)):
-            count += popcount(a[w] & c[w]) + popcount(a[w] & d[w]) + popcount(b[w] & c[w]) + popcount(b[w] & d[w])
-        for k in range(low_rank.shape[2]):
-            explained += low_rank[i, 0, k] * low_rank[j, 1, k] + low_rank[i, 1, k] * low_rank[j, 0, k]
-        out[p] = count - explained

@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from gwas_mpi.backend.layout import LOW_BITS
+from gwas_mpi.backend.layout import LOW_BITS, UNIT
 from gwas_mpi.jit import parallel_kernel
 
 
@@ -13,6 +13,10 @@ def write_sample_bits(codes: np.ndarray, truth: np.ndarray, out: np.ndarray, ste
     tables[: len(codes)] = truth * LOW_BITS
     word_step, sample_step = steps
     _transpose(codes.view(np.uint64), tables, out.reshape(-1), word_step, sample_step)
+
+
+def whole_dosages(tables: np.ndarray) -> np.ndarray:
+    return (tables + UNIT // 2) // UNIT
 
 
 def n_words(markers: np.ndarray) -> int:

@@ -106,7 +106,13 @@ class GroupView:
         if not self._dataset.model:
             return [LocoOffset()] * len(names)
         stored = self._dataset.model.offsets(names, stratum.segment)
-        return [replace(offset, prediction=self._from_stored(offset.prediction)) for offset in stored]
+        return [self._offset_from_stored(offset) for offset in stored]
+
+    def _offset_from_stored(self, offset: LocoOffset) -> LocoOffset:
+        absorption = offset.absorption
+        if absorption:
+            absorption = replace(absorption, directions=absorption.directions[:, self._rows])
+        return replace(offset, prediction=self._from_stored(offset.prediction), absorption=absorption)
 
     def null_model(self, trait: Trait, stratum: Stratum, further_covariates: Array | None = None) -> NullModel:
         """For one of `traits`, once it is on the device."""

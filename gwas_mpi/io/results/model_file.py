@@ -10,7 +10,7 @@ import numpy as np
 from gwas_mpi.backend.arrays import on_host
 from gwas_mpi.core.families import BINOMIAL, GAUSSIAN
 from gwas_mpi.core.kinship import Kinship
-from gwas_mpi.core.null_model import LocoOffset
+from gwas_mpi.core.null_model import Absorption, LocoOffset
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.genotypes.hdf5 import Format, get_samples, get_text, put_samples, put_text
@@ -20,7 +20,7 @@ from gwas_mpi.mixed.fit import TraitFit
 from gwas_mpi.mixed.population import PopulationStructure
 
 NAME = "model.h5"
-FORMAT = Format("gwas-mpi model", 1)
+FORMAT = Format("gwas-mpi model", 2)
 
 
 class ModelWriter:
@@ -68,6 +68,9 @@ class ModelWriter:
                 node.attrs.update({f"prior_{key}": value for key, value in asdict(fit.prior).items()})
             node.update(values=fit.trait.values, variance_ratio=fit.variance_ratio, response=fit.attenuation)
             node.create_dataset("predictions", data=fit.predictions, chunks=(1, len(fit.trait.values)), fletcher32=True)
+            for segment, absorption in enumerate(fit.absorptions):
+                node.create_dataset(f"absorption/{segment}/directions", data=absorption.directions, fletcher32=True)
+                node[f"absorption/{segment}/shares"] = absorption.shares
 
 
 @dataclass(frozen=True)
@@ -132,5 +135,10 @@ class ModelReader:
                 if name not in self._factors:
                     self._factors[name] = np.array([file[f"{node}/variance_ratio"][:], file[f"{node}/response"][:]])
                 variance_ratio, attenuation = self._factors[name][:, segment].tolist()
-                offsets.append(LocoOffset(file[f"{node}/predictions"][segment], variance_ratio, attenuation))
+                absorption = None
+                if stored := file.get(f"{node}/absorption"):
+                    own = stored[str(segment % len(stored))]
+                    absorption = Absorption(own["directions"][:], own["shares"][:])
+                prediction = file[f"{node}/predictions"][segment]
+                offsets.append(LocoOffset(prediction, variance_ratio, attenuation, absorption))
         return offsets
