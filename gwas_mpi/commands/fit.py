@@ -190,7 +190,8 @@ class FitStep:
         if writer:
             writer.add_group(samples, structure, selection.segment_of)
         memory = self._memory(len(samples), len(variants), selection.plan.n_segments)
-        batch_size = min(session.ranks.allgather(memory.traits_at_a_time(session.usable_memory(), structure.is_dense)))
+        batch_size = memory.traits_at_a_time(session.usable_memory(), structure.is_dense, structure.is_exact)
+        batch_size = min(session.ranks.allgather(batch_size))
         if batch_size < len(traits):
             log.info("Fitting up to %d trait(s) at a time", batch_size)
         optimiser = self._optimiser(genotypes, structure)

@@ -1,10 +1,10 @@
 """The default calibration: the variance of a score under the null, from who is related to whom.
 
 Given the LOCO residual r, the variance of x'r at an unlinked variant x is proportional to r'Kr, with K the true
-relationships. Close relatives give the part of K that `Kinship.variance_ratio` measures. In a dense cohort the rest
-matters too, and cannot be measured from the genotypes, because r was fitted to them. There, traits are drawn from the
-fitted model, fitted in the same way, and tested on the segment that was left out of both; their mean chi-square is the
-missing factor.
+relationships. Close relatives give the part of K that `Kinship.variance_ratio` measures. In a dense cohort that does
+not get the exact model the rest matters too, and cannot be measured from the genotypes, because r was fitted to them.
+There, traits are drawn from the fitted model, fitted in the same way, and tested on the segment that was left out of
+both; their mean chi-square is the missing factor.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ _MIN_REPLICATES, MAX_REPLICATES = 8, 200
 """Each is one more model to fit, and the control variate's slope needs several."""
 _LEAST_CAUSAL = 100
 """A sparser draw would make the factor hang on a few variants."""
-_DETERMINED = 0.5
+DETERMINED = 0.5
 """Statuses that stray less than this share of what their risks imply are no draws from those risks. Scaling a score up
 by so much would take it past the end of its distribution, and give false hits."""
 
@@ -67,7 +67,7 @@ def kinship_ratios(structure: PopulationStructure, kinship: Kinship, trait: Trai
 def _spread(null: NullModel) -> Array:
     """The residual's sum of squares over what the tests take for granted; 1 if the prediction determines the trait."""
     spread = (null.residual @ null.residual) / null.expected_squares
-    return namespace(null.residual).where(spread < _DETERMINED, 1.0, spread)
+    return namespace(null.residual).where(spread < DETERMINED, 1.0, spread)
 
 
 def dense_factor(optimiser: Optimiser, structure: PopulationStructure, trait: Trait, prior: Prior, seed: int) -> float:

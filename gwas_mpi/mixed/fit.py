@@ -19,6 +19,7 @@ from gwas_mpi.mixed.ess import ess_ratios
 from gwas_mpi.mixed.exact import direct
 from gwas_mpi.mixed.exact.iterative import ImplicitRelationships
 from gwas_mpi.mixed.exact.model import ExactModel
+from gwas_mpi.mixed.gls import RelativeWeighting
 from gwas_mpi.mixed.heritability import Heritability, estimate_heritability
 from gwas_mpi.mixed.models import Models, Optimiser, Prior
 from gwas_mpi.mixed.outcomes import Outcomes
@@ -153,6 +154,8 @@ class GroupFitter:
                 locos[t] = locos.get(t) or loco.no_predictor(genotypes, outcomes, t)
                 locos[t].predictions[:] *= np.float32(outcomes.scale[t])
             if self.unrelated is None:
+                if outcomes.family is GAUSSIAN and self._weighting:
+                    locos = self._weigh_relatives(self._weighting, traits, locos)
                 by_kinship = partial(kinship_ratios, structure, structure.kinship.on(backend))
                 ratios = backend.map(
                     lambda t: by_kinship(traits[t].on(backend), locos[t].predictions), range(len(traits))
@@ -181,6 +184,22 @@ class GroupFitter:
                 fits.append(result)
                 self.progress.update(t + 1, len(traits))
         return fits
+
+    @cached_property
+    def _weighting(self) -> RelativeWeighting | None:
+        """A dense cohort's simulated factor is that of the plain residual."""
+        if self.structure.is_dense or not RelativeWeighting.may_gain(self.structure.kinship):
+            return None
+        return RelativeWeighting(self.optimiser.genotypes.backend, self.structure)
+
+    def _weigh_relatives(
+        self, weighting: RelativeWeighting, traits: Sequence[Trait], fits: dict[int, loco.LocoFit]
+    ) -> dict[int, loco.LocoFit]:
+        genotypes = self.optimiser.genotypes
+        backend = genotypes.backend
+        probes = None if all(fit.probes for fit in fits.values()) else loco.typical_effects(genotypes, self.seed)
+        weighted = backend.map(lambda t: weighting(traits[t].on(backend), fits[t], probes), range(len(traits)))
+        return dict(enumerate(weighted))
 
     @cached_property
     def _exact_model(self) -> ExactModel:

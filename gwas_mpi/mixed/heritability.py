@@ -143,10 +143,10 @@ def genotype_moments(
     # Alternate chromosomes have independent sampling noise, so their product keeps only true relationships.
     # The probes' own noise grows with the samples over the variants, and must not pass for relatedness.
     error = across_halves.std() / np.sqrt(N_PROBES)
-    of_selves, of_pairs = _known_products(genotypes, kinship, np.stack([usable & in_half, usable & ~in_half]))
-    excess = across_halves.mean() - of_selves - of_pairs
+    least, most = _known_products(genotypes, kinship, np.stack([usable & in_half, usable & ~in_half]))
     # Pairs that the two halves do not confirm are chance sharing, as within a few large families.
-    relatedness = max(float(max(excess, -excess - _PAIRS_ERROR * of_pairs) - 2 * error) / dof, 0.0)
+    unexplained = max(across_halves.mean() - most, least - across_halves.mean())
+    relatedness = max(float(unexplained - 2 * error) / dof, 0.0)
 
     # The jackknife needs each variant's part of the cross-moments: its LD within its block, plus an even share.
     tagging = np.zeros((len(plan), n_components))
@@ -158,7 +158,7 @@ def genotype_moments(
 
 
 def _known_products(genotypes: GenotypeOperator, kinship: Kinship, halves: np.ndarray) -> tuple[float, float]:
-    """What `kinship` adds to the product of the halves' relationship matrices less I: on the diagonal, and off it.
+    """The least and the most that `kinship` adds to the product of the halves' relationship matrices less I.
 
     `halves` mark global variants. Unlike `kinship`, those matrices shrink with a sample's missing calls.
     """
@@ -172,8 +172,11 @@ def _known_products(genotypes: GenotypeOperator, kinship: Kinship, halves: np.nd
         called -= n_missing / np.maximum(halves.sum(axis=1, keepdims=True), 1)
     usual = called.mean(axis=1, keepdims=True)
     selves = kinship.diagonal * called / usual - 1
-    pairs = kinship.values * called[:, kinship.pairs].prod(axis=2) / usual
-    return float(selves[0] @ selves[1]), 2 * float(pairs[0] @ pairs[1])
+    # Two relatives lack different markers, or the same ones.
+    ends = called[:, kinship.pairs]
+    apart, alike = (kinship.values * shared / usual for shared in (ends.prod(axis=2), ends.min(axis=2)))
+    diagonal = float(selves[0] @ selves[1])
+    return diagonal + 2 * (1 - _PAIRS_ERROR) * float(apart[0] @ apart[1]), diagonal + 2 * float(alike[0] @ alike[1])
 
 
 def _assign_bins(maf: np.ndarray, ld_score: np.ndarray, usable: np.ndarray) -> tuple[list[str], np.ndarray]:

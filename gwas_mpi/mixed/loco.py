@@ -38,6 +38,8 @@ class LocoFit:
     attenuation: np.ndarray  # [n_segments + 1]
     """The share of a tested variant's effect that stays in the residual; the other chromosomes absorb the rest."""
     converged: bool
+    probes: tuple[Array, Array] | None = None
+    """The made-up effects on a minor segment, and what the residual kept of each. They are on the device."""
 
 
 def no_predictor(genotypes: GenotypeOperator, outcomes: Outcomes, outcome: int) -> LocoFit:
@@ -130,7 +132,8 @@ def fit_loco(
             _rescale(predictions, outcomes, outcome, designs.basis(whole.design[t]))
             attenuation[:] = 1
         converged = bool(models.converged[members[t]].all() and whole.converged[t])
-        return LocoFit(whole.effects[t], predictions, attenuation, converged)
+        minor = (probes[t][:n_probes], (plain - fitted[n_segments:])[:n_probes])
+        return LocoFit(whole.effects[t], predictions, attenuation, converged, minor)
 
     return backend.map(finish, traits)
 
@@ -173,6 +176,12 @@ def spread_over_segments(genotypes: GenotypeOperator, count: int, avoided: np.nd
     if avoided is not None and len(avoided) < genotypes.plan.n_segments:
         segment = segment[~np.isin(segment, avoided)]
     return segment[(2 * np.arange(count) + 1) * len(segment) // (2 * count)]
+
+
+def typical_effects(genotypes: GenotypeOperator, seed: int) -> Array:
+    """Made-up effects that vary among relatives as any variant does."""
+    [effects] = _made_up_effects(genotypes, PROBES, spread_over_segments(genotypes, 1), seed).values()
+    return effects
 
 
 def _made_up_effects(genotypes: GenotypeOperator, count: int, segments: np.ndarray, seed: int) -> dict[int, Array]:

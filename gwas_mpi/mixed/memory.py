@@ -7,8 +7,9 @@ from gwas_mpi.backend.layout import BLOCK
 from gwas_mpi.core.designs import ROWS_A_PASS
 from gwas_mpi.mixed import loco
 from gwas_mpi.mixed.calibration import MAX_REPLICATES
+from gwas_mpi.mixed.exact.covariance import N_DIRECTIONS
 from gwas_mpi.mixed.search import search_size
-from gwas_mpi.structure.components import MAX_DISTINCT
+from gwas_mpi.structure.components import MAX_DENSE, MAX_DISTINCT
 
 HOST_BYTES = 2**29
 """What Numba and the writers may take during a fit. It counts where the device is the host."""
@@ -19,6 +20,8 @@ _TEMPORARIES = 8
 """Arrays as large as a run of models, which the work between two passes holds at once."""
 _CAVI_ROWS, _SVI_ROWS = (7, 2), (12, 30)
 """The float32 rows that each engine holds for a model at its peak: over samples, and over variants."""
+_EXACT_ROWS = 32 * N_DIRECTIONS
+"""Over samples and as float32, which the exact model's solves hold at their peak."""
 _SHARE_FOR_MODELS = 1 / 3
 """Where not everything fits. Each further batch of traits costs more than streaming a few more genotypes does."""
 _VARIANTS_PER_MODEL = 2**20
@@ -55,7 +58,7 @@ class FitMemory:
     def _structure(self) -> int:
         """`PopulationStructure`: the blocks' correlations, the covariates, and components without each segment."""
         n_blocks = self.n_variants // BLOCK + self.n_segments
-        rows = 4 * self._n_columns + (self.n_segments + 1) * MAX_DISTINCT
+        rows = 4 * self._n_columns + (self.n_segments + 1) * MAX_DENSE
         return _FLOAT * (n_blocks * BLOCK**2 + rows * self.n_samples + self._n_columns * self.n_variants)
 
     def _scratch(self) -> int:
@@ -90,7 +93,12 @@ class FitMemory:
         """What the genotypes must leave of the `free` bytes: at least enough for one trait at a time."""
         return min(self.needed(n_traits), max(self.needed(1), int(_SHARE_FOR_MODELS * free)))
 
-    def traits_at_a_time(self, free: int, is_dense: bool) -> int:
+    def traits_at_a_time(self, free: int, is_dense: bool, is_exact: bool = False) -> int:
         """A count, given what the genotypes and the population structure have left `free`."""
-        calibration = MAX_REPLICATES * self._model() if is_dense else 0
-        return max(1, min(self._most_traits(), (free - self._scratch() - calibration) // self._trait(is_dense)))
+        shared, trait = self._scratch(), self._trait(is_dense and not is_exact)
+        if is_exact:
+            shared += _EXACT_ROWS * _FLOAT * self.n_samples
+            trait += (self.n_segments + 1) * N_DIRECTIONS * _FLOAT // 2 * self.n_samples
+        elif is_dense:
+            shared += MAX_REPLICATES * self._model()
+        return max(1, min(self._most_traits(), (free - shared) // trait))

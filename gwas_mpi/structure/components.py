@@ -18,7 +18,7 @@ from gwas_mpi.streams import stream
 
 MAX_DISTINCT = 16
 """Components that may become covariates. More describe more populations, and widen the covariates' products."""
-_MAX_DENSE = 64
+MAX_DENSE = 64
 """The same in a dense cohort, which may have many small populations, each with its own environment."""
 _CHEAP_SHARE = 0.1
 """Of the genotypes' variance. Adjusting for components takes their share of each variant's signal too."""
@@ -64,7 +64,7 @@ def _leading(genotypes: GenotypeOperator, basis: Array, count: int, seed: int) -
 
 def dense_components(genotypes: GenotypeOperator, basis: Array, seed: int) -> Array:
     """The first MAX_DISTINCT, and more while all of them together hold too little of the genotypes to cost power."""
-    rows, eigenvalues = _leading(genotypes, basis, _MAX_DENSE, seed)
+    rows, eigenvalues = _leading(genotypes, basis, MAX_DENSE, seed)
     n_cheap = int((np.cumsum(eigenvalues) < _CHEAP_SHARE * genotypes.n_samples).sum())
     return rows[: max(MAX_DISTINCT, n_cheap)]
 

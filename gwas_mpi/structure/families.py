@@ -12,8 +12,9 @@ from gwas_mpi.structure.relatives import screen_bits
 
 _CLONES = 0.1
 """Clones differ in at most this share of the bits in which strangers do, which leaves room for errors."""
-_LEVELS = (0.9, 2**-1.5, 2**-2.5)
-"""The least correlation within a line, a sibship and a half-sibship, each of which may share an environment."""
+_LEVELS = (0.9, 2**-1.5, 2**-2.5, 2**-3.5, 2**-4.5)
+"""The least correlation within a line, a sibship, a half-sibship and two sizes of subpopulation. Each of those may
+share an environment."""
 _FEWER_FAMILIES = 0.9
 """A level counts if it has at most this share of the last one's families. Otherwise the two cannot be told apart."""
 _VOTES = 4

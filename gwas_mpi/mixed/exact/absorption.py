@@ -9,10 +9,11 @@ from gwas_mpi.mixed.exact.covariance import N_DIRECTIONS, Projection, inverse_ro
 
 def describe(
     projection: Projection, basis: np.ndarray, loci: np.ndarray, typical: np.ndarray, observed: np.ndarray
-) -> tuple[Absorption, float]:
-    """Also gives the mean attenuation of the `typical` variants. Rows run over the samples that are `observed`.
+) -> tuple[Absorption, float, float]:
+    """Also gives the mean attenuation of the `typical` variants, and the part of it that lies outside the directions.
 
-    `basis` is that of the covariates under the projection's weights, and `loci` are its other fixed effects.
+    Rows run over the samples that are `observed`. `basis` is that of the covariates under the projection's weights,
+    and `loci` are its other fixed effects.
     """
     weights = projection.weights
     rows = _adjusted(np.concatenate([loci, projection.leading(N_DIRECTIONS - len(loci))]), basis, weights)
@@ -22,15 +23,16 @@ def describe(
     directions = vectors.T @ rows
 
     variants = _adjusted(typical, basis, weights)
-    rest = attenuation = 1.0
+    rest = attenuation = outside = 1.0
     if len(variants):
         attenuation = float((projection(variants) * variants).sum(axis=1).mean())
         along = ((variants * weights @ directions.T) ** 2).mean(axis=0)
+        outside = max(attenuation - float(along @ shares), 0)
         if along.sum() < 1 - LEAST_LEFT:
-            rest = float(np.clip((attenuation - along @ shares) / (1 - along.sum()), shares.min(initial=1), 1))
+            rest = float(np.clip(outside / (1 - along.sum()), shares.min(initial=1), 1))
     stored = np.zeros((len(directions), len(observed)), np.float16)
     stored[:, observed] = directions / np.abs(directions).max(axis=1, keepdims=True)
-    return Absorption(stored, np.append(shares, rest)), attenuation
+    return Absorption(stored, np.append(shares, rest)), attenuation, outside
 
 
 def _adjusted(rows: np.ndarray, basis: np.ndarray, weights: np.ndarray) -> np.ndarray:

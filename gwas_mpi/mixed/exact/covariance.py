@@ -43,7 +43,7 @@ class Projection(ABC):
 
     @abstractmethod
     def traces(self) -> np.ndarray:
-        """Of P G_i, for each term."""
+        """Of P G_i for each term, and lastly of P."""
 
     @abstractmethod
     def leading(self, count: int) -> np.ndarray:
@@ -57,7 +57,7 @@ class Covariance(ABC):
     size: int
     """The rows of a term, were it a matrix."""
     most_variance: float
-    """A bound on each v_i."""
+    """About the largest v_i that it can resolve."""
 
     @abstractmethod
     def projection(

@@ -23,7 +23,7 @@ MAX_UNITS = 4096
 _MATRIX_CELLS = 2**24
 """Traits are fitted side by side while their matrices have no more cells in all."""
 _MOST_ABSORBED = 1e4
-"""A bound on v_i times a unit's samples. Beyond it, float32 predictions would round the residual away."""
+"""The largest v_i times a unit's samples. Beyond it, float32 predictions would round the residual away."""
 
 
 class UnitRelationships(Relationships):
@@ -124,7 +124,9 @@ class _Inverse(Projection):
         if len(among_units) < len(self._covariance):
             among_present, among_units = among_units, np.zeros(self._covariance.shape)
             among_units[np.ix_(self._present, self._present)] = among_present
-        return np.array([np.einsum("ij,ij", among_units, term) for term in self._matrices.terms])
+        of_means = (self._members @ self.weights**2) @ ((self._inverse.diagonal() / self._totals - 1) / self._totals)
+        of_itself = self.weights.sum() + of_means - (self._fixed**2).sum()
+        return np.array([*(np.einsum("ij,ij", among_units, term) for term in self._matrices.terms), of_itself])
 
     def leading(self, count: int) -> np.ndarray:
         if len(self._present) <= count:

@@ -132,7 +132,8 @@ class _Solver(Projection):
     def traces(self) -> np.ndarray:
         probes = self._terms.probes[:, self._observed]
         roots = np.sqrt(self.weights)
-        return np.tensordot(self._terms.images(probes * roots, self._observed), self(probes / roots), 2) / _PROBES
+        images = np.concatenate([self._terms.images(probes * roots, self._observed), [probes * roots]])
+        return np.tensordot(images, self(probes / roots), 2) / _PROBES
 
     def leading(self, count: int) -> np.ndarray:
         return self._terms.components[:count, self._observed]

@@ -12,6 +12,7 @@ from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.core.covariates import LEAST_LEFT, orthonormal_basis, project_out
 from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.traits import Trait
+from gwas_mpi.mixed.calibration import DETERMINED
 from gwas_mpi.mixed.exact.absorption import describe
 from gwas_mpi.mixed.exact.covariance import Covariance, Relationships, standardised
 from gwas_mpi.mixed.exact.reml import Estimate, Solution, fit_mixed
@@ -49,7 +50,7 @@ class _Subject:
         solution = self.solve(covariance, left_out)
         basis = orthonormal_basis(self.covariates, solution.projection.weights)
         loci = self.loci[self.segment_of_loci != left_out]
-        absorption, attenuation = describe(solution.projection, basis, loci, typical[:, observed], observed)
+        absorption, attenuation, outside = describe(solution.projection, basis, loci, typical[:, observed], observed)
         residual = solution.residual
         dispersion = self.trait.family.dispersion(float(residual @ residual), len(residual) - len(basis))
         prediction = np.zeros(len(observed), np.float32)
@@ -57,6 +58,8 @@ class _Subject:
         # A trait's mean may be far too large for float32.
         prediction[observed] = predictor if self.trait.family.is_logistic else project_out(predictor, basis)
         ratio = attenuation * solution.scale / dispersion
+        if self.trait.family.is_logistic:
+            ratio *= _status_spread(solution, outside / attenuation, attenuation)
         return LocoOffset(prediction, ratio, attenuation, absorption), solution.converged
 
 
@@ -137,6 +140,17 @@ def _in_order(results: Sequence[tuple[LocoOffset, bool]]) -> tuple[list[LocoOffs
     ratio = whole.variance_ratio * attenuation / whole.attenuation
     whole = replace(whole, variance_ratio=ratio, attenuation=attenuation)
     return [*offsets, whole], all(converged for _, converged in results)
+
+
+def _status_spread(solution: Solution, share_outside: float, attenuation: float) -> float:
+    """Statuses stray less from their fitted risks than the working model says, which lowers a score's variance.
+
+    That holds for the part of a variant that is each sample's own: at most its Mendelian half, and at most its share
+    of x'Px outside the leading directions. The variances were fitted to the part that relatives share.
+    """
+    own = min(share_outside, solution.trace / 2 / (attenuation * solution.projection.weights.sum()))
+    spread = float(solution.residual @ solution.residual) / solution.trace
+    return 1.0 if spread < DETERMINED else 1 + own * (spread - 1)
 
 
 def _major_loci(solution: Solution, candidates: np.ndarray, n_variants: int) -> list[int]:

@@ -24,6 +24,8 @@ _MAX_STEPS, _MAX_VARIANCE_STEPS = 60, 40
 """The model is valid at any variances, so the last steps only settle the log odds."""
 _STEEPEST_FALL = 0.02
 """A step leaves at least this share of a variance, since steps from above overshoot."""
+_HEADROOM = 10
+"""How far a step may take a v_i past what the floor on s2 implies."""
 _MOST_LOGISTIC = 10.0
 """A bound on v_i in log odds, which would grow without end where relatives always share their status."""
 
@@ -40,6 +42,7 @@ class Solution:
     projection: Projection
     residual: np.ndarray
     scale: float  # s2
+    trace: float  # of P
     converged: bool
 
 
@@ -52,8 +55,9 @@ def fit_mixed(trait: Trait, fixed: np.ndarray, covariance: Covariance, start: Es
     fixed = orthonormal_basis(fixed, weights)
     response = values
     degrees_of_freedom = len(values) - len(fixed)
-    most = min(covariance.most_variance, _MOST_LOGISTIC if family.is_logistic else np.inf)
-    variances = np.minimum(variances, most)
+    # Replicates may share a trait exactly. So s2 has a floor, which keeps each v_i near the most that is allowed.
+    least_scale = project_out(values, fixed).var() / covariance.most_variance
+    most = _MOST_LOGISTIC if family.is_logistic else _HEADROOM * covariance.most_variance
     step, length = np.zeros(len(variances)), 1.0
     for n_steps in range(_MAX_STEPS):
         if family.is_logistic:
@@ -64,14 +68,17 @@ def fit_mixed(trait: Trait, fixed: np.ndarray, covariance: Covariance, start: Es
         adjusted = project_out(response, fixed)  # P would do this too, but less precisely
         [residual] = projection(adjusted[None])
         scale = family.dispersion(float(residual @ adjusted), degrees_of_freedom)
+        is_profiled = not family.is_logistic and scale > least_scale
+        scale = scale if family.is_logistic else max(scale, least_scale)
         move = response - residual / weights - predictor
         is_settled = not family.is_logistic or (np.abs(move) * np.sqrt(weights)).max() < _LAST_MOVE
         predictor = predictor + (move if is_settled else np.clip(move, -_LONGEST_MOVE, _LONGEST_MOVE))
 
         images = projection.images(residual)
-        found, expected = images @ residual / scale, projection.traces()
+        found = images @ residual / scale
+        expected, [trace] = np.split(projection.traces(), [-1])
         information = projection(images) @ images.T / scale
-        if not family.is_logistic:  # s2 is profiled out
+        if is_profiled:
             information -= np.outer(found, found) / degrees_of_freedom
         last = step
         step, gain = _bounded_step((found - expected) / 2, information / 2, variances, most)
@@ -83,7 +90,7 @@ def fit_mixed(trait: Trait, fixed: np.ndarray, covariance: Covariance, start: Es
     # At the maximum these two agree. A variance that is held at its bound leaves the residual larger than expected.
     if variances.max() > most / 2:
         scale *= max(1, (variances @ found) / (variances @ expected))
-    return Solution(Estimate(variances, predictor), projection, residual, scale, bool(is_settled))
+    return Solution(Estimate(variances, predictor), projection, residual, scale, float(trace), bool(is_settled))
 
 
 def _bounded_step(
