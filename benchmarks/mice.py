@@ -67,11 +67,8 @@ def main():
     rows = [["IID", *TRAITS], *([row[1], *(row[4 + column] for column in TRAITS.values())] for row in fam)]
     (options.work / "traits.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
     job, bim = Job(prefix, options.work / "traits.tsv", None, list(TRAITS)), read_bim(prefix)
-    # One pair of strangers: a kinship file that says there are no close relatives.
-    (options.work / "nobody.kin0").write_text(f"ID1 ID2 Kinship\n{fam[0][1]} {fam[1][1]} 0\n")
     exact = gemma(job, options.work)
     outcomes = {"GEMMA": exact, "gwas-mpi": gwas_mpi(job, options.work)}
-    outcomes["gwas-mpi, no close relatives"] = gwas_mpi(job, options.work, "--kinship", options.work / "nobody.kin0")
     print("| Trait | Tool | Top variant | -log10 p | Mean chi-square | z against GEMMA's |\n" + "|---" * 6 + "|")
     for trait in TRAITS:
         shared = ~np.isnan(sum(outcome.chi2[trait] for outcome in outcomes.values()))

@@ -103,8 +103,14 @@ def test_siblings_who_share_a_home_do_not_inflate(tmp_path, prevalence):
 
 
 @pytest.mark.parametrize("prevalence", [None, 0.2])
-def test_a_cohort_in_which_everyone_is_related_does_not_inflate(tmp_path, prevalence):
-    """Close relatives account for only part of the scores' variance, so this rests on the dense factor."""
+def test_a_cohort_in_which_everyone_is_related_does_not_inflate(tmp_path, monkeypatch, prevalence):
+    """Close relatives account for only part of the scores' variance, so this rests on the dense factor.
+
+    The cohort stands in for one that is too large, and too thinly related, to get the exact model.
+    """
+    monkeypatch.setattr("gwas_mpi.mixed.population.MAX_UNITS", 0)
+    monkeypatch.setattr("gwas_mpi.mixed.population._VERY_DENSE", np.inf)
+    monkeypatch.setattr("gwas_mpi.core.kinship._CROWDED", np.inf)
     rng = np.random.default_rng(SEED)
     pedigree = closed_colony(rng, 1000, 100)
     model = fit(tmp_path / "model", rng, pedigree, n_variants=2000, n_traits=32, h2=0.6, prevalence=prevalence)
@@ -151,13 +157,13 @@ def log_likelihood(status, offset, covariates):
     return -optimize.minimize(loss, np.zeros(len(x))).fun
 
 
-def test_the_stored_log_odds_predict_no_worse_than_none(tmp_path):
+@pytest.mark.parametrize("n_chromosomes", [4, 22])
+def test_the_stored_log_odds_predict_no_worse_than_none(tmp_path, n_chromosomes):
     """A prior chosen on few cases is often too wide, so the log odds are shrunk. The p-values barely show that.
 
     If statuses are fair draws from their probabilities, another model is k times as likely with a chance under 1 / k.
-    The shrinkage is measured on the whole genome, and suits a LOCO fit only if that leaves out a small part of it.
     """
-    design = {"n_variants": 880, "n_chromosomes": 22, "n_traits": 64, "h2": 0.3, "prevalence": 0.03}
+    design = {"n_variants": 880, "n_chromosomes": n_chromosomes, "n_traits": 64, "h2": 0.3, "prevalence": 0.03}
     with h5py.File(fit(tmp_path, np.random.default_rng(SEED), sibships(1000, 1), **design)) as model:
         covariates = model["covariates"][:]
         traits = [(trait["values"][:], trait["predictions"][0]) for trait in model["traits"].values()]

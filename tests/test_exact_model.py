@@ -195,3 +195,20 @@ def test_two_ranks_give_the_results_of_one(tmp_path):
     for trait in "abc":
         one, two = (z_scores(tmp_path / ranks / f"{trait}.assoc.tsv.gz") for ranks in "12")
         np.testing.assert_allclose(two, one, atol=0.05)
+
+
+@pytest.mark.parametrize("family_size", [2, 25, "implicit"])
+def test_a_card_gives_the_results_of_the_cpu(tmp_path, cuda_visible, request, family_size):
+    if family_size == "implicit":
+        request.getfixturevalue("few_units")
+    rng, size = np.random.default_rng(9), 2 if family_size == 2 else 25
+    cohort = sibships(100 + 200 * (size == 2), size).draw(rng, 1500 if size == 2 else 200, COMMON, n_chromosomes=2)
+    trait = traits_of(rng, cohort.dosages, np.arange(len(cohort.dosages)) // size, 1, h2=0.2, shared=0.6)
+    z = {}
+    for device in ("cpu", "cuda"):
+        with cuda_visible():
+            options = {"device": device, "no_report": True, "quiet": True}
+            result = gwas_mpi.run(geno=cohort, pheno=trait, out=tmp_path / device, **options)
+        [z[device]] = map(z_scores, result.tables.values())
+        assert (EXACT in (tmp_path / device / "run.log").read_text()) == (size > 2)
+    np.testing.assert_allclose(z["cuda"], z["cpu"], atol=0.05)

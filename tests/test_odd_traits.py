@@ -73,14 +73,21 @@ def test_a_trait_that_ancestry_determines_is_named(tmp_path):
     assert result.failed["origin"].startswith("with the principal components, the covariates separate")
 
 
-def test_a_status_that_clones_share_is_named(tmp_path):
+def test_a_status_that_clones_share_is_calibrated(tmp_path):
     rng = np.random.default_rng(3)
     line = np.arange(260) // 15
     dosages = rng.binomial(2, rng.uniform(0.1, 0.9, 600), (260, 600))[line]
     result = run_on(tmp_path, dosages, {"whole": rng.normal(size=260), "by_line": line % 2})
-    assert list(result.tables) == ["whole"]
-    assert list(result.failed) == ["by_line"]
-    assert result.failed["by_line"] in (tmp_path / "out/run.log").read_text()
+    assert not result.failed
+    assert 0.8 < np.nanmean(z_scores(result.tables["by_line"]) ** 2) < 1.2
+
+
+def test_a_few_clonal_lines_have_results(tmp_path):
+    rng = np.random.default_rng(3)
+    dosages = 2 * rng.integers(2, size=(5, 600))[np.arange(400) // 80]
+    z = z_scores(run_on(tmp_path, dosages, {"y": rng.normal(size=400)}).tables["y"])
+    assert np.array_equal(np.isnan(z), dosages.std(axis=0) == 0)
+    assert np.nanmax(np.abs(z)) < 3.5
 
 
 def test_covariates_may_outnumber_four_fifths_of_the_samples(tmp_path):

@@ -25,7 +25,7 @@ def test_the_readme_example_runs(tmp_path, monkeypatch, capsys):
     assert len(read_table(table)["p_value"]) == 4400
 
 
-@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 def test_stored_files_still_give_their_results(tmp_path, version):
     folder = ROOT / "tests/stored" / version
     result = gwas_mpi.test(model=folder, geno=folder / "genotypes.h5", out=tmp_path, device="cpu", quiet=True)
@@ -33,7 +33,7 @@ def test_stored_files_still_give_their_results(tmp_path, version):
     for path in result.tables.values():
         found, expected = read_table(path), read_table(folder / path.name)
         assert found["rsid"].tolist() == expected["rsid"].tolist()
-        if path.name.startswith("Y2"):
+        if version == "v1" and path.name.startswith("Y2"):
             # The stored row has the one-parameter estimate, 4.098. This beta is that of `reference.exact_firth`.
             strong = expected["rsid"] == "v1_26000000"
             expected["beta"][strong], expected["standard_error"][strong] = 5.0646, 0.8864

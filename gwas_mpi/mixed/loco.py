@@ -25,6 +25,8 @@ _MAJOR = 0.25
 """A segment that adds this share to the residual variance is fitted so differently that it gets its own probes."""
 _LEAST_ATTENUATION = 0.02
 """Effects are divided by the attenuation, so its noise must not take it to 0."""
+_FEW_SEGMENTS = 10
+"""With no more, each fit's log odds get their own slope. With more, that of the whole genome suits them all."""
 _SAMPLES_FOR_MEAN = 2**15
 """So many evenly spaced samples give a mean over all of them well enough."""
 
@@ -162,12 +164,16 @@ def _rescale(predictions: Array, outcomes: Outcomes, outcome: int, basis: Array)
     baseline = outcomes.baseline[outcome]
     weights = outcomes.curvature[outcome]
     genetic = project_out(predictions, basis.astype(np.float32), weights)
-    size = float(genetic[-1] ** 2 @ weights) ** 0.5
-    if size > 1e-3:  # a flat prediction has no slope
-        wider = namespace(basis).concatenate([basis, genetic[-1:] / size])
-        fitted = fit_logistic(outcomes.values[outcome], baseline, wider, weights > 0)
-        slope = float((fitted - baseline) * weights @ genetic[-1]) / size**2
-        predictions[:] = baseline + np.float32(np.clip(slope, 0, 1)) * genetic
+    n_rows = len(predictions)
+    runs = [slice(row, row + 1) for row in range(n_rows)] if n_rows <= _FEW_SEGMENTS + 1 else [slice(0, n_rows)]
+    for run in runs:
+        last = genetic[run][-1:]
+        size = float(last[0] ** 2 @ weights) ** 0.5
+        if size > 1e-3:  # a flat prediction has no slope
+            wider = namespace(basis).concatenate([basis, last / size])
+            fitted = fit_logistic(outcomes.values[outcome], baseline, wider, weights > 0)
+            slope = float((fitted - baseline) * weights @ last[0]) / size**2
+            predictions[run] = baseline + np.float32(np.clip(slope, 0, 1)) * genetic[run]
 
 
 def spread_over_segments(genotypes: GenotypeOperator, count: int, avoided: np.ndarray | None = None) -> np.ndarray:

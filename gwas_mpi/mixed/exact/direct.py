@@ -1,8 +1,10 @@
 """Covariances as whole matrices. They run over *units*: the samples, or in a larger cohort its lines of clones."""
 
+import ctypes
 from dataclasses import dataclass
 
 import numpy as np
+from numba.extending import get_cython_function_address
 
 from gwas_mpi.backend.layout import BLOCK
 from gwas_mpi.backend.operator import GenotypeOperator
@@ -84,8 +86,6 @@ class _Inverse(Projection):
     def __init__(
         self, matrices: _Matrices, observed: np.ndarray, variances: np.ndarray, weights: np.ndarray, fixed: np.ndarray
     ) -> None:
-        from scipy.linalg import lapack
-
         self.weights = weights
         self._matrices = matrices
         self._present, self._place = np.unique(matrices.unit[observed], return_inverse=True)
@@ -96,10 +96,7 @@ class _Inverse(Projection):
             self._covariance += variance * term
         matrix = self._covariance.take(self._present, axis=0).take(self._present, axis=1)
         matrix.flat[:: len(matrix) + 1] += 1 / self._totals
-        factor, _ = lapack.dpotrf(matrix.T, overwrite_a=True)
-        half, _ = lapack.dpotri(factor, overwrite_c=True)
-        self._inverse = half + half.T
-        self._inverse.flat[:: len(matrix) + 1] /= 2
+        self._inverse = _inverted(matrix)
         solved = self._solve(fixed)
         self._fixed = inverse_root(solved @ fixed.T) @ solved
 
@@ -136,3 +133,15 @@ class _Inverse(Projection):
             rows = self._times(rows * self.weights, self._covariance)
             rows = inverse_root(rows * self.weights @ rows.T) @ rows
         return rows
+
+
+def _inverted(matrix: np.ndarray) -> np.ndarray:
+    """Of a positive definite float64 matrix, which is overwritten. SciPy's own wrappers would stop other threads."""
+    size, info = ctypes.c_int(len(matrix)), ctypes.c_int()
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_void_p] * 4)
+    for name in ("dpotrf", "dpotri"):
+        routine = signature(get_cython_function_address("scipy.linalg.cython_lapack", name))
+        routine(b"U", ctypes.byref(size), matrix.ctypes.data, ctypes.byref(size), ctypes.byref(info))
+        if info.value:
+            raise np.linalg.LinAlgError("a covariance matrix is not positive definite")
+    return np.where(np.tri(len(matrix), dtype=bool), matrix, matrix.T)

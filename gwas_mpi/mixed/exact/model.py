@@ -7,6 +7,7 @@ from statistics import NormalDist
 from typing import TypeVar
 
 import numpy as np
+import threadpoolctl
 
 from gwas_mpi.backend.operator import GenotypeOperator
 from gwas_mpi.core.covariates import LEAST_LEFT, orthonormal_basis, project_out
@@ -103,7 +104,8 @@ class ExactModel:
         if not size:
             return [job() for job in jobs]
         runs = (jobs[start : start + size] for start in range(0, len(jobs), size))
-        return [result for run in runs for result in map_on_host(lambda job: job(), run)]
+        with threadpoolctl.threadpool_limits(1, "blas"):  # SciPy's own was loaded after the session set its limit
+            return [result for run in runs for result in map_on_host(lambda job: job(), run)]
 
     def _typical_variants(self, segment: int) -> np.ndarray:
         genotypes = self.genotypes
