@@ -1,8 +1,8 @@
 """Generalised least squares for close relatives: a quantitative trait is tested on V^-1 r, not on its LOCO residual r.
 
-V = I + c A, where A is the kinship without its diagonal, and c is how alike the relatives' residuals are. The difference
-r - V^-1 r joins the prediction, so step 2 does no more work. The variance ratio holds for any residual, so an error in
-c costs only power.
+V = I + c A, where A is the kinship without its diagonal, and c is how alike the relatives' residuals are. The
+difference r - V^-1 r joins the prediction, so step 2 does no more work. The variance ratio holds for any residual, so
+an error in c costs only power.
 """
 
 from dataclasses import replace
