@@ -153,9 +153,9 @@ class GroupFitter:
             for t in range(len(traits)):
                 locos[t] = locos.get(t) or loco.no_predictor(genotypes, outcomes, t)
                 locos[t].predictions[:] *= np.float32(outcomes.scale[t])
+            if outcomes.family is GAUSSIAN and self._weighting:
+                locos = self._weigh_relatives(self._weighting, traits, locos)
             if self.unrelated is None:
-                if outcomes.family is GAUSSIAN and self._weighting:
-                    locos = self._weigh_relatives(self._weighting, traits, locos)
                 by_kinship = partial(kinship_ratios, structure, structure.kinship.on(backend))
                 ratios = backend.map(
                     lambda t: by_kinship(traits[t].on(backend), locos[t].predictions), range(len(traits))

@@ -145,8 +145,8 @@ def genotype_moments(
     error = across_halves.std() / np.sqrt(N_PROBES)
     least, most = _known_products(genotypes, kinship, np.stack([usable & in_half, usable & ~in_half]))
     # Pairs that the two halves do not confirm are chance sharing, as within a few large families.
-    unexplained = max(across_halves.mean() - most, least - across_halves.mean())
-    relatedness = max(float(unexplained - 2 * error) / dof, 0.0)
+    unconfirmed = min(least - across_halves.mean() - 2 * error, 2 * kinship.values @ kinship.values)
+    relatedness = float(max(across_halves.mean() - 2 * error - most, unconfirmed, 0)) / dof
 
     # The jackknife needs each variant's part of the cross-moments: its LD within its block, plus an even share.
     tagging = np.zeros((len(plan), n_components))
