@@ -8,8 +8,10 @@ from test_exact_model import traits_of
 
 import gwas_mpi
 from gwas_mpi.checkpoints import Checkpoints
+from gwas_mpi.core.designs import make_designs
 from gwas_mpi.mixed.population import find_structure
 from gwas_mpi.progress import Progress
+from gwas_mpi.structure.relatives import screen_bits
 
 
 @pytest.mark.parametrize("patchy_markers", [0.5, 1.0])
@@ -29,6 +31,15 @@ def test_missing_calls_neither_make_relatives_nor_hide_them(patchy_markers):
     assert found.kinship.diagonal[:400].mean() == pytest.approx(1, abs=0.02)
     assert not len(found.components)
     assert found.moments.relatedness < 0.01
+
+
+def test_the_screen_finds_a_batch_no_closer_than_strangers():
+    dosages = sibships(1000, 1).draw(np.random.default_rng(2), 1000, COMMON).dosages.T.astype(float)
+    dosages[:600, :80] = np.nan
+    genotypes = operator_for(dosages, np.arange(1000) // 250)
+    bits, _ = screen_bits(genotypes, make_designs(genotypes, np.ones((1, 1000)), np.ones((1, 1000))), 0)
+    distances = np.bitwise_count(bits[:, ::2] ^ bits[:, 1::2]).sum(axis=0)
+    assert distances[:40].mean() == pytest.approx(distances[40:].mean(), rel=0.04)
 
 
 @pytest.mark.parametrize("has_predictor", [False, True])
