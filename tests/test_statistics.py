@@ -24,7 +24,7 @@ def families(tmp_path_factory):
 
 def test_siblings_and_ancestry_do_not_inflate(families):
     assert null_mean(families[1]) == pytest.approx(1, abs=0.035)
-    assert min(summary.variance_ratio for summary in families[1].traits.values()) > 1.05
+    assert max(summary.variance_ratio for summary in families[1].traits.values()) < 0.99  # siblings are weighted
 
 
 def slope_and_gains(study, result, n_populations):
