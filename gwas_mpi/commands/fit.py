@@ -184,6 +184,8 @@ class FitStep:
         session.count(*selection.counts, *_findings(session, structure), group=f"group of {traits[0].name}")
         density = "dense" if structure.is_dense else "negligible"
         log.info("Other relatedness is %s (%.3f a sample)", density, structure.moments.relatedness)
+        if structure.is_exact:
+            log.info("The samples are so related that the tests get an exact mixed model")
         unrelated = self._reference_samples(structure, keep)
         traits = self._fittable([trait.take(samples) for trait in traits], structure, unrelated)
         if not traits:
@@ -191,7 +193,8 @@ class FitStep:
         if writer:
             writer.add_group(samples, structure, selection.segment_of)
         memory = self._memory(len(samples), len(variants), selection.plan.n_segments)
-        batch_size = min(session.ranks.allgather(memory.traits_at_a_time(session.usable_memory(), structure.is_dense)))
+        batch_size = memory.traits_at_a_time(session.usable_memory(), structure.is_dense, structure.is_exact)
+        batch_size = min(session.ranks.allgather(batch_size))
         if batch_size < len(traits):
             log.info("Fitting up to %d trait(s) at a time", batch_size)
         optimiser = self._optimiser(genotypes, structure)
@@ -246,6 +249,7 @@ class FitStep:
             seed=self._session.seed,
             progress=self._session.progress,
             checkpoints=checkpoints,
+            allow_exact=self._options.calibration != "ess",
         )
 
     def _reference_samples(self, structure: PopulationStructure, keep: np.ndarray) -> np.ndarray | None:
