@@ -19,6 +19,7 @@ from gwas_mpi.assoc.batch import Batch, batch_of
 from gwas_mpi.assoc.called import CallScreen, refit
 from gwas_mpi.assoc.columns import Bundle, Columns
 from gwas_mpi.assoc.host import SampleNull
+from gwas_mpi.assoc.relatedness import Relatedness
 from gwas_mpi.assoc.results import Associations
 from gwas_mpi.assoc.skew import Permutations, SkewScreen
 from gwas_mpi.assoc.unequal import WeightedSquares, Weighting, weighting
@@ -75,14 +76,15 @@ class LinearTest(AssociationTest):
         for t, null in enumerate(nulls):
             residuals[t] = weightings[t].residual if t in weightings else null.scaled_residual
             variances[t] = weightings[t].diagonal if t in weightings else null.weights
-        self._unit = np.array([[null.unit] for null in nulls])
-        self._variance_ratio = np.array([[offset.variance_ratio] for offset in offsets])
+        self._deviation = np.array([[null.dispersion**0.5] for null in nulls])
+        self._relatedness = Relatedness(backend, nulls, self._set_of, self._dosages)
         self._unequal = np.array(list(weightings), np.intp)
         self._is_weighted = np.array([t in weightings and weightings[t].is_weighted for t in range(len(nulls))])
         self._residuals = Columns(backend, residuals, self._set_of, dosages=self._dosages)
         self._needs_refit = CallScreen(backend, residuals, variances, self._set_of, self._dosages)
         self._is_skewed = SkewScreen(residuals, variances)
         plain = [self._covariates, self._residuals] if self._covariates else [self._residuals]
+        plain += self._relatedness.columns
         squared = []
         if weightings:
             own = list(weightings.values())
@@ -142,7 +144,8 @@ class LinearTest(AssociationTest):
         traits_to_refit = np.flatnonzero(needs_refit.any(axis=1)).tolist()
         refitted = {t: self._refit(batch, found, t, needs_refit[t]) for t in traits_to_refit}
 
-        variances = found.variances * found.dispersion * self._variance_ratio
+        ratio, attenuation = self._relatedness(batch, squares)
+        variances = found.variances * found.dispersion * ratio
         z = found.scores / np.sqrt(variances)
         z[np.isnan(found.information)] = np.nan
         permuted = np.full(z.shape, np.inf)
@@ -159,7 +162,7 @@ class LinearTest(AssociationTest):
                 coefficients[is_refitted] = refitted[t][own[is_refitted]]
             deviates = self._permutations_of(t).deviates
             permuted[t, own] = deviates(batch.genotypes, own, values, coefficients, z[t, own], found.variances[t, own])
-        results = self._results(batch, found, variances, np.abs(z), permuted)
+        results = self._results(batch, found, variances, self._deviation / attenuation, np.abs(z), permuted)
         return replace(results, inflation=found.variances * found.dispersion / squares)
 
     def _refit(self, batch: Batch, found: _Scores, trait: int, marked: np.ndarray) -> np.ndarray:
@@ -173,7 +176,7 @@ class LinearTest(AssociationTest):
         return coefficients
 
     def _results(
-        self, batch: Batch, found: _Scores, variances: np.ndarray, z: np.ndarray, permuted: np.ndarray
+        self, batch: Batch, found: _Scores, variances: np.ndarray, unit: np.ndarray, z: np.ndarray, permuted: np.ndarray
     ) -> Associations:
         """`z` is the score's size, and `permuted` the size that has its p-value. The weaker of the two counts."""
         is_corrected = permuted < z
@@ -189,7 +192,7 @@ class LinearTest(AssociationTest):
             degrees_of_freedom = np.where(is_t, of_called - 1, np.inf)
             test[is_t] = b"t"
         test[is_corrected] = b"spa"
-        beta = found.scores * self._unit / found.information
-        error = self._unit * np.sqrt(variances) / found.information
+        beta = found.scores * unit / found.information
+        error = unit * np.sqrt(variances) / found.information
         error[is_corrected] = np.abs(beta[is_corrected]) / permuted[is_corrected]
         return batch.results(self._set_of, beta, error, degrees_of_freedom=degrees_of_freedom, more={"test": test})

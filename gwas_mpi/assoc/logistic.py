@@ -21,12 +21,13 @@ from gwas_mpi.assoc.called import CallScreen, refit
 from gwas_mpi.assoc.columns import Bundle, Columns
 from gwas_mpi.assoc.firth import FirthFit, fit_firth
 from gwas_mpi.assoc.host import SampleNull
+from gwas_mpi.assoc.relatedness import Relatedness
 from gwas_mpi.assoc.results import Associations
 from gwas_mpi.assoc.tails import TailTests, correct_tails
 from gwas_mpi.backend.dosages import Dosages
 from gwas_mpi.core.covariates import transformed
 from gwas_mpi.core.distributions import NOMINAL_Z
-from gwas_mpi.core.null_model import LocoOffset
+from gwas_mpi.core.null_model import LocoOffset, NullModel
 from gwas_mpi.core.schema import Kind, Schema
 from gwas_mpi.core.traits import Trait
 
@@ -94,7 +95,7 @@ class LogisticTest(AssociationTest):
         shared = self._shared()
         self._to_shared = np.zeros((n_traits, size, len(shared.rows)))
 
-        def fit(t: int) -> None:
+        def fit(t: int) -> NullModel:
             [null] = self._fit_some([t], offsets)
             risks[t] = null.trait.filled - null.residual
             predictions[t] = null.offset.prediction
@@ -104,18 +105,18 @@ class LogisticTest(AssociationTest):
             basis *= null.weights
             rows[t, : len(basis)] = basis
             self._to_shared[t, : len(basis)] = null.whitener @ shared.of_set[self._set_of[t]]
+            return null
 
-        backend.map(fit, range(n_traits))
+        self._relatedness = Relatedness(backend, backend.map(fit, range(n_traits)), self._set_of, self._dosages)
         self._probabilities, self._predictions = backend.to_host(for_host)
         self._host_nulls: dict[int, SampleNull] = {}
-        self._sd_ratio = np.sqrt([[offset.variance_ratio] for offset in offsets])
         self._adjust = WeightedAdjustment(backend, rows, weights, self._set_of, self._dosages)
         self._residuals = Columns(backend, residuals, self._set_of, n_slices=3, dosages=self._dosages)
         self._needs_refit = CallScreen(backend, residuals, weights, self._set_of, self._dosages)
         self._bundle = Bundle(
             backend,
             self.sets,
-            plain=[self._adjust.covariates, self._residuals],
+            plain=[self._adjust.covariates, self._residuals, *self._relatedness.columns],
             squared=[self._adjust.weights],
             uncalled=[self._needs_refit.columns],
         )
@@ -128,8 +129,10 @@ class LogisticTest(AssociationTest):
         n_cases = batch.called[self._cases_of]
         shares = np.stack([batch.minor_mean[self._set_of] / batch.top, n_cases / np.maximum(n_called, 1)])
         information[(n_cases == 0) | (n_cases == n_called)] = np.nan
+        ratio, attenuation = self._relatedness(batch, information)
+        information[np.broadcast_to(np.isnan(ratio), information.shape)] = np.nan
         table = _Table(
-            sd_ratio=np.broadcast_to(self._sd_ratio, scores.shape),
+            sd_ratio=np.broadcast_to(np.sqrt(ratio), scores.shape),
             rarest=np.minimum(shares, 1 - shares).min(axis=0),
             information=np.empty(scores.shape),
             beta=np.empty(scores.shape),
@@ -156,7 +159,7 @@ class LogisticTest(AssociationTest):
             self._test_in_called(batch, table, t, np.flatnonzero(needs_refit[t]))
         more = {"n_cases": n_cases, "n_controls": n_called - n_cases, "test": table.test}
         return batch.results(
-            self._set_of, table.beta, table.error, inflation=table.information / information, more=more
+            self._set_of, table.beta / attenuation, table.error / attenuation, inflation=table.information / information, more=more
         )
 
     def _test_in_called(self, batch: Batch, table: _Table, trait: int, variants: np.ndarray) -> None:

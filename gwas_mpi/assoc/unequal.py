@@ -50,7 +50,8 @@ def weighting(null: NullModel, variances: Array, may_weight: bool) -> Weighting:
     n_observed, total, squares, largest = on_host(sums).tolist()
     spread = n_observed * squares / total**2 - 1
     miscalibration = abs(null.offset.variance_ratio - 1) * spread
-    if not may_weight or largest > _MOST_WEIGHT or miscalibration > _MOST_MISCALIBRATION:
+    is_exact = null.offset.absorption is not None  # the exact model's variances hold for the plain score alone
+    if not may_weight or is_exact or largest > _MOST_WEIGHT or miscalibration > _MOST_MISCALIBRATION:
         return Weighting(False, null.scaled_residual, observed * variances, weighted_gram(basis, observed * variances))
     gram = weighted_gram(basis, weights)
     coefficients = np.linalg.solve(gram, on_host(basis @ (weights * null.scaled_residual)))
