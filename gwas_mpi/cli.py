@@ -5,30 +5,33 @@ import inspect
 import os
 import signal
 import sys
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import typer.core
 
 import gwas_mpi
 from gwas_mpi.checkpoints import on_sigterm
 from gwas_mpi.errors import GwasError
 from gwas_mpi.options import COMMANDS
-from gwas_mpi.options.base import Files, Names, Numbers, flag
+from gwas_mpi.options.base import Files, Names, Numbers, Paths, flag
 
 
 def _parameter(item: Field[Any]) -> inspect.Parameter:
     kind: Any = item.type
     default: Any = item.default
     metavar = "|".join(item.metadata["choices"]) or None
-    if kind == Files:
-        kind = list[str] | None
+    if kind in (Files, Paths):
+        kind = list[str] | None if kind == Files else list[Path] | None
         default = default or None
         metavar = "FILE"
     elif kind in (Names, Numbers):
-        kind = str | None
-        default = ",".join(map(str, default)) or None
+        kind = list[str] | None
+        default = [",".join(map(str, default))] if default else None
         metavar = "LIST"
     return inspect.Parameter(
         item.name,
@@ -38,8 +41,24 @@ def _parameter(item: Field[Any]) -> inspect.Parameter:
     )
 
 
+class _NoRepeats(typer.core.TyperCommand):
+    """Click would keep only the last value of an option that takes one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple and not getattr(option, "is_flag", False):
+                raise GwasError(f"{option.opts[0]} is given {count} times, but takes one value")
+        return super().parse_args(ctx, args)
+
+
 def _command(name: str) -> Callable[..., None]:
+    items = [item for group in COMMANDS[name].groups for item in fields(group)]
+
     def call(**arguments: Any) -> None:
+        for item in items:
+            if item.type in (Names, Numbers) and arguments[item.name]:
+                arguments[item.name] = ",".join(arguments[item.name])
         result = getattr(gwas_mpi, name)(**arguments)
         if error := getattr(result, "error", None):
             raise GwasError(error)
@@ -48,7 +67,7 @@ def _command(name: str) -> Callable[..., None]:
             trait, reason = next(iter(failed.items()))
             raise GwasError(f"{len(failed)} trait(s) have no results, and the rest do; {trait}: {reason}")
 
-    parameters = [_parameter(item) for group in COMMANDS[name].groups for item in fields(group)]
+    parameters = [_parameter(item) for item in items]
     parameters.sort(key=lambda parameter: parameter.default is not inspect.Parameter.empty)
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -95,7 +114,7 @@ def main() -> None:
     app.callback()(_program)
     for name, command in COMMANDS.items():
         example = f"\b\nExample: gwas-mpi {name} {command.example}"  # \b keeps Click from wrapping it
-        app.command(name, help=command.summary, epilog=example)(_command(name))
+        app.command(name, cls=_NoRepeats, help=command.summary, epilog=example)(_command(name))
     # Idle OpenMP threads spin for milliseconds by default, which is ruinous on cores shared with other jobs.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     sys.meta_path.insert(0, _NoPandas())

@@ -49,12 +49,15 @@ def test_a_terminal_gets_progress_bars(small, small_run, tmp_path):
         (["--threads", "0"], "--threads must be at least 1"),
         (["--threads", "many"], "Invalid value for '--threads'"),
         (["--device", "tpu"], "--device must be one of auto, cpu, cuda"),
+        (["--seed", "1", "--seed=2"], "--seed is given 2 times, but takes one value"),
         (["--nonsense"], "No such option"),
         (["--out", "/dev/null/x"], "cannot make the folder"),
     ],
 )
 def test_bad_input_gets_one_line(small, tmp_path, arguments, message):
-    done = cli("run", *inputs(small), "--quiet", "--out", tmp_path, *arguments)
+    usual = {"--geno": small.geno[0], "--pheno": small.pheno, "--device": "cpu", "--out": tmp_path}
+    others = [word for option in usual.items() if option[0] != arguments[0] for word in option]
+    done = cli("run", *others, "--quiet", *arguments)
     assert done.returncode != 0
     assert len(done.stderr.splitlines()) == 1
     assert message in done.stderr

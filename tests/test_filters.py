@@ -9,8 +9,8 @@ from support import read_bed, read_table, run, write_bed, write_table
 
 import gwas_mpi
 from gwas_mpi import GwasError
+from gwas_mpi.io.tables.lists import read_sample_list
 from gwas_mpi.io.tables.samples import Samples
-from gwas_mpi.study.filters import read_sample_list
 
 
 def lines(path):

@@ -76,19 +76,18 @@ def test_repeated_iids_are_matched_with_their_fids(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("1.5", "1,5"), "line 2: height is '1,5', not a number; write a decimal point"),
+        (CLEAN.replace("1.5", "1,5").replace("30", "3.5"), "line 2: height is '1,5', not a number; .* decimal points"),
         (CLEAN.replace("30", "tall"), "line 5: height is 'tall'"),
         (CLEAN.replace("30", "inf"), "line 5: height is 'inf'"),
         (CLEAN.replace("\t-2", ""), "line 4: 2 columns, but the header has 3"),
         (CLEAN.replace("\t", ",").replace("1.5", "1,5"), "line 2: 4 columns"),
         (CLEAN + "0\t7\t31\n", r"more than once \(0 7\)"),
-        (CLEAN.partition("\n")[2], "no header line"),
         ("", "no header line"),
         ("IID y\n", "no rows"),
         ("IID\n7\n", "no columns besides"),
         ("IID y y\n7 1 2\n", "more than one column is named y"),
         ("IID y\nx1 1\nx2 2\n", r"no sample IDs in common: cohort\.fam has 007, 1e5, a_b .*p\.txt has x1, x2"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "zero bytes; save it as CSV in UTF-8"),
     ],
 )
 def test_a_fault_is_named(tmp_path, text, message):
@@ -145,7 +144,7 @@ def test_categories_become_indicators_and_a_missing_covariate_drops_the_sample(t
     ("values", "message"),
     [
         ([*range(15), "old"], "line 17: age is 'old'"),
-        ([f'"{i},5"' for i in range(16)], "decimal point"),
+        ([f"{i}%" for i in range(16)], "percent sign"),
         ([f"x{i}" for i in range(16)], "too many categories"),
         (["M", "F", "m", "F"] * 4, "both 'M' and 'm'"),
         (["NA"] * 16, "missing for every genotyped sample"),

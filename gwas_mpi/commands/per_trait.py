@@ -22,10 +22,10 @@ from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results import writing
 from gwas_mpi.io.results.model_file import ModelReader
-from gwas_mpi.io.tables.relatives import read_kinship
+from gwas_mpi.io.tables.relatives import kinship_files, read_kinship
 from gwas_mpi.io.tables.variants import Variants
 from gwas_mpi.montecarlo.driver import Result, Routine, TraitData, run_replicates
-from gwas_mpi.options.base import Options
+from gwas_mpi.options.base import Options, each
 from gwas_mpi.options.common import Filters, Genotypes, Tables
 from gwas_mpi.options.penalised import Candidates, Relatives
 from gwas_mpi.penalised.problem import Regression, TraitError
@@ -134,8 +134,8 @@ class PerTrait:
         self._kinship = read_kinship(relatives.kinship, files.samples) if relatives.kinship else None
         verify(session.backend, descent.exercise)
         dataset.choose_traits(tables, ModelReader(model) if model else None)
-        of_traits = [dataset.model.path] if dataset.model else [tables.pheno, tables.covar]
-        self._inputs = [*dataset.paths, *filter(None, (candidates.groups, relatives.kinship, *of_traits))]
+        of_traits = [dataset.model.path] if dataset.model else tables.paths
+        self._inputs = [*dataset.paths, *each(candidates.groups), *kinship_files(relatives.kinship), *of_traits]
         traits = tables.traits if model else tables
         self._settings = [filters, candidates, relatives, session.seed, *files.settings, traits, *own]
 

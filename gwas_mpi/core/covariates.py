@@ -14,6 +14,12 @@ _COLLINEAR = 1e-9
 """A covariate is dropped when the earlier ones leave less than this share of its variance."""
 _ROUNDING = 1e-22
 """A covariate whose variance is under this share of its squared mean is constant, but for rounding."""
+_NEARLY_COLLINEAR = 1e-6
+"""With less of its variance left than this, a covariate could be lost to rounding in some of the samples."""
+_EXACT = 1e-12
+"""What is left of a covariate is more than float64's rounding if it is this share of its size."""
+_FAR_FROM_ZERO = 10
+"""Standard deviations, as years and dates are."""
 
 
 def with_intercept(covariates: Array) -> Array:
@@ -21,7 +27,7 @@ def with_intercept(covariates: Array) -> Array:
     return xp.concatenate([xp.ones((1, covariates.shape[1])), covariates])
 
 
-def whitener(covariates: Array, weights: Array) -> tuple[np.ndarray, np.ndarray]:
+def whitener(covariates: Array, weights: Array, least_left: float = _COLLINEAR) -> tuple[np.ndarray, np.ndarray]:
     """T [n_kept, n_covariates] such that the rows of T @ covariates are orthonormal under `weights` [n_samples].
 
     The first covariate must be constant. Also returns which were kept: those not constant or collinear with earlier
@@ -34,8 +40,31 @@ def whitener(covariates: Array, weights: Array) -> tuple[np.ndarray, np.ndarray]
     centring[1:, 0] = -means[1:] / means[0]
     gram = weighted_gram(covariates, weights, centre)
     rounding = _ROUNDING * gram[0, 0] * (means / means[0]) ** 2
-    transform, kept = _gram_schmidt(gram, np.maximum(_COLLINEAR * np.diag(gram), rounding))
+    transform, kept = _gram_schmidt(gram, np.maximum(least_left * np.diag(gram), rounding))
     return transform @ centring, kept
+
+
+def well_conditioned(covariates: np.ndarray, analysed: np.ndarray) -> np.ndarray:
+    """Covariates of the same span, in which a power such as a birth year's cube is what the others leave of it.
+
+    A Gram matrix has half the digits of the data, so `whitener` would take such a power for collinear.
+    """
+    weights = analysed / analysed.sum()
+    rows = with_intercept(covariates)
+    transform, is_kept = whitener(rows, weights, _NEARLY_COLLINEAR)
+    if is_kept.all():
+        return covariates
+    basis = transform @ rows
+    for i in np.flatnonzero(~is_kept):
+        own = rows[i, analysed]
+        left = project_out(project_out(rows[i], basis, weights), basis, weights)  # twice, against rounding
+        size = np.sqrt(left**2 @ weights)
+        # What is left of any other is more likely the rounding of its decimals.
+        is_exact = (own % 1 == 0).all() or abs(own.mean()) > _FAR_FROM_ZERO * own.std()
+        if is_exact and size > _EXACT * np.abs(own).max():
+            rows[i] = left * analysed
+            basis = np.vstack([basis, rows[i] / size])
+    return rows[1:]
 
 
 def weighted_gram(rows: Array, weights: Array, centre: Array | None = None) -> np.ndarray:

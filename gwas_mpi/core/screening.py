@@ -31,6 +31,8 @@ def unusable_traits(
         n_samples = int(trait.observed.sum())
         if n_samples <= MIN_DEGREES_OF_FREEDOM:
             return f"only {n_samples} samples have it, with genotypes and every covariate"
+        if trait.n_cases in (0, n_samples):
+            return f"it has no {'controls' if trait.n_cases else 'cases'} among its {n_samples:,} samples"
         if np.nanmin(trait.values) == np.nanmax(trait.values):
             return "it has the same value in every sample"
         sample_set = np.packbits(trait.observed).tobytes()

@@ -8,12 +8,15 @@ import numpy as np
 from gwas_mpi.backend.arrays import namespace
 from gwas_mpi.backend.device import Device
 from gwas_mpi.backend.layout import Array
+from gwas_mpi.core.covariates import orthonormal_basis, project_out, with_intercept
 
 if TYPE_CHECKING:
     from gwas_mpi.core.families import Family
 
 _BLOM = 3 / 8
 """The offset of ranks that comes nearest to the normal distribution's order statistics."""
+_RESIDUAL_DECIMALS = 8
+"""Of a standardised trait. The rest is rounding, which must not break ties or be ranked."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,15 @@ class Trait:
         left = filled - filled.sum() / observed.sum() - prediction
         left *= observed
         return left
+
+    def residual(self, covariates: np.ndarray) -> "Trait":
+        """What the `covariates`, which have no intercept, leave of the standardised values. On the host."""
+        observed = self.observed
+        if not observed.any() or not (spread := self.values[observed].std()):
+            return self
+        basis = orthonormal_basis(with_intercept(covariates), observed)
+        left = project_out(self.less(0.0) / spread, basis, observed)
+        return replace(self, values=left.round(_RESIDUAL_DECIMALS)).only_in(observed)
 
     def normal_scores(self) -> "Trait":
         """The rank-based inverse normal transform; ties share their mean rank."""

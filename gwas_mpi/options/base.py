@@ -1,7 +1,8 @@
 """How options and commands are declared."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from gwas_mpi.errors import GwasError
 
 Files = tuple[str, ...]
 """One name or several. On the command line the option is repeated."""
+Paths = Path | tuple[Path, ...] | None
+"""Files that add up; `each` lists them. One file is a path and none is None, as in the records of every release."""
 Names = Sequence[str]
-"""A list, or one comma-separated string. So is `Numbers`."""
+"""A list, or one comma-separated string. So is `Numbers`. On the command line, repeats add up."""
 Numbers = Sequence[float]
 
 
@@ -56,12 +59,29 @@ def convert(value: Any, kind: Any) -> Any:
         return () if kind in (Files, Names) else None
     if kind in (Path, Path | None):
         return Path(value)
+    if kind == Paths:
+        paths = tuple(dict.fromkeys(map(Path, [value] if isinstance(value, str | os.PathLike) else value)))
+        return paths if len(paths) > 1 else next(iter(paths), None)
     if kind == Files:
         return tuple(map(os.fspath, [value] if isinstance(value, str | os.PathLike) else value))
     if kind in (Names, Numbers):
         items = str(value).split(",") if isinstance(value, str | int | float) else value
         return tuple(float(item) if kind == Numbers else str(item).strip() for item in items if item != "")
     return value
+
+
+def each(paths: Paths) -> list[Path]:
+    return [paths] if isinstance(paths, Path) else list(paths or ())
+
+
+def whole_names(items: Sequence[str], known: Iterable[str]) -> list[str]:
+    """The items of a list of `Names`, joined again where the list was cut at a comma of one of the `known` names."""
+    text = ",".join(items)
+    for name in sorted((name for name in known if "," in name), key=len, reverse=True):
+        pattern = r"\s*,\s*".join(re.escape(part.strip()) for part in name.split(","))
+        hidden = name.replace("\\", "\\\\").replace(",", "\0")
+        text = re.sub(rf"(?<![^,:]){pattern}(?![^,:^])", hidden, text)
+    return [item.replace("\0", ",") for item in text.split(",") if item]
 
 
 @dataclass(frozen=True)

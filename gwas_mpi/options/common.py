@@ -1,10 +1,11 @@
 """The options that several methods share."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
-from gwas_mpi.options.base import Files, Names, Options, option
+from gwas_mpi.errors import GwasError
+from gwas_mpi.options.base import Files, Names, Options, Paths, each, flag, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,23 +55,46 @@ class Genotypes(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Tables(Options):
-    pheno: Path = option("A table of traits, with a header that names an IID column.")
-    covar: Path | None = option("A table of covariates, in the same form.", None)
+    pheno: Paths = option("A table of traits, with a column of sample IDs. May be repeated.")
+    covar: Paths = option("A table of covariates, in the same form. May be repeated.", None)
     traits: Names = option("The traits to analyse, as A,B. Default: every column.", ())
+    covariates: Names = option(
+        "As age,age^2,age:sex,PC1-PC10, from --covar or else --pheno. Default: all of --covar.", (), added=True
+    )
+    by: Names = option("Also analyse each stratum of this column, as traits named TRAIT.COLUMN_VALUE.", (), added=True)
+    id_column: Names = option("The column of sample IDs. Default: the one that holds the genotypes'.", (), added=True)
     categorical: Names = option("Covariates whose numbers are category codes. Text is always categorical.", ())
     quantitative: Names = option("Traits to take as amounts, although they look binary.", ())
     binary: Names = option("Traits coded 0 for missing, 1 for a control and 2 for a case.", ())
-    missing: Names = option("More spellings of a missing value, such as -9.", ())
+    missing: Names = option("More spellings of a missing value, as -9; or in one column, as height:-9.", ())
     inverse_normal: bool = option("Replace each quantitative trait with the normal scores of its ranks.", False)
+    inverse_normal_traits: Names = option("The same for these traits alone.", (), added=True)
+    inverse_normal_residuals: bool = option(
+        "Rank what the covariates leave of those traits, or of all, and then adjust again.", False, added=True
+    )
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*each(self.pheno), *each(self.covar)]
+
+    @property
+    def flags_of_tables(self) -> list[str]:
+        """The options given that mean nothing without a table."""
+        return [flag(item.name) for item in fields(Tables) if item.name != "traits" and getattr(self, item.name)]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.inverse_normal and self.inverse_normal_traits:
+            raise GwasError("--inverse-normal takes every trait; give it or --inverse-normal-traits, not both")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Filters(Options):
-    keep: Path | None = option("Use only the samples in this file: one a line, as IID or as FID IID.", None)
-    remove: Path | None = option("Leave out the samples in this file.", None)
-    extract: Path | None = option("Use only the variants whose IDs are in this file.", None)
-    exclude: Path | None = option("Leave out the variants whose IDs are in this file.", None)
+    keep: Paths = option("Use only the samples in this file, as IID or as FID IID. Repeats add up.", None)
+    remove: Paths = option("Leave out the samples in this file. Repeats add up.", None)
+    extract: Paths = option("Use only the variants whose IDs are in this file. Repeats add up.", None)
+    exclude: Paths = option("Leave out the variants whose IDs are in this file. Repeats add up.", None)
 
     @property
     def paths(self) -> list[Path]:
-        return [path for path in (self.keep, self.remove, self.extract, self.exclude) if path]
+        return [path for paths in (self.keep, self.remove, self.extract, self.exclude) for path in each(paths)]

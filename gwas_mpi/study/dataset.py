@@ -16,6 +16,7 @@ from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results.associations import NativeLayout
 from gwas_mpi.io.results.model_file import ModelReader
 from gwas_mpi.io.tables import chromosomes
+from gwas_mpi.options.base import each, whole_names
 from gwas_mpi.options.common import Filters, Tables
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.parallel import Ranks
@@ -30,6 +31,8 @@ from gwas_mpi.study.view import GroupView, Stratum
 log = logging.getLogger(__name__)
 _SCREENED_AT_ONCE = 64
 """A model's traits are read this many at a time, since it may hold thousands."""
+_SAME_SCORES = 0.98
+"""The least correlation of the normal scores of one trait's residuals, when they are made in two sets of samples."""
 
 
 class Dataset:
@@ -69,6 +72,7 @@ class Dataset:
         self.conditioned = self.covariates
         """The dosages of the variants of `--condition`."""
         self._tabled: dict[str, Trait] = {}
+        self._ranked: set[str] = set()
         self._x_spellings: Collection[str] = ()
 
     def choose_variants(self, options: Testing | None = None) -> np.ndarray:
@@ -108,10 +112,13 @@ class Dataset:
             study = read_study(self.files.samples, options, self.allowed)
             self.session.count(*study.counts)
             self._tabled = {trait.name: trait for trait in study.traits}
+            self._ranked = study.ranked
             self.covariates = study.covariates
             self.covariate_names = study.covariate_names
-        names = list(self._tabled or dict.fromkeys(options.traits) or (model.families if model else ()))
-        self.asked = names if among_hits is None else _with_hits(names, among_hits, is_explicit=bool(options.traits))
+        modelled = model.families if model else {}
+        names = list(self._tabled or dict.fromkeys(whole_names(options.traits, modelled)) or modelled)
+        is_explicit = bool(options.traits) and not options.by
+        self.asked = names if among_hits is None else _with_hits(names, among_hits, is_explicit)
         if model:
             self._align(model, options)
         self._leave_out_unweighted()
@@ -120,7 +127,8 @@ class Dataset:
         failures = self._screen()
         if len(failures) == len(self.asked):
             reasons = [f"{name}: {failure.message}" for name, failure in failures.items()]
-            raise GwasError(f"{model.path if model else options.pheno}: no trait can be analysed; {few(reasons, 2)}")
+            source = model.path if model else few(each(options.pheno))
+            raise GwasError(f"{source}: no trait can be analysed; {few(reasons, 2)}")
         for name, failure in failures.items():
             log.warning("%s is left out: %s", name, failure.message)
         self.session.fail(failures)
@@ -144,9 +152,9 @@ class Dataset:
         self.groups = groups
         self._leave_out(~self.allowed)
         for name in self.asked if self._tabled else ():
-            if not _is_same(self._tabled[name], self._stored([name])[0], options.inverse_normal):
+            if not _is_same(self._tabled[name], self._stored([name])[0], name in self._ranked, options):
                 raise GwasError(
-                    f"{name} in {options.pheno} is not the trait that {model.path} was fitted to; "
+                    f"{name} in {few(each(options.pheno))} is not the trait that {model.path} was fitted to; "
                     "leave out --pheno to take the model's, or do without the model"
                 )
 
@@ -212,13 +220,15 @@ def _with_hits(names: list[str], with_results: Collection[str], is_explicit: boo
     return [name for name in names if name in with_results]
 
 
-def _is_same(tabled: Trait, stored: Trait, is_ranked: bool) -> bool:
+def _is_same(tabled: Trait, stored: Trait, is_ranked: bool, options: Tables) -> bool:
     """In the samples that both have."""
     both = tabled.observed & stored.observed
     ours = tabled.values[both]
     theirs = stored.values[both]
     if tabled.family is not stored.family:
         return False
+    if is_ranked and options.inverse_normal_residuals:  # the covariates' effects depend on the samples too
+        return bool(np.corrcoef(ours, theirs)[0, 1] > _SAME_SCORES)
     if is_ranked:  # normal scores depend on which samples were ranked, so only their order can be compared
         return bool((np.diff(theirs[np.argsort(ours)]) >= 0).all())
     return np.allclose(ours, theirs)

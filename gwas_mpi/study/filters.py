@@ -1,45 +1,36 @@
 """The samples and variants that a user's filters leave, with a count after each."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
 from gwas_mpi.core.records import Count, Counted
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.tables import chromosomes
+from gwas_mpi.io.tables.lists import VariantList, read_sample_list, read_variant_list
 from gwas_mpi.io.tables.samples import Samples
-from gwas_mpi.io.tables.text import read_lines
 from gwas_mpi.io.tables.variants import Variants
+from gwas_mpi.options.base import each
 from gwas_mpi.options.common import Filters
 from gwas_mpi.options.gwas import Testing
 from gwas_mpi.parallel import Ranks
 
-
-def _listed(path: Path) -> list[list[str]]:
-    """The words of each line that is not blank or a comment."""
-    lines = (line.replace('"', "").split() for line in read_lines(path))
-    return [words for words in lines if words and not words[0].startswith("#")]
-
-
-def read_sample_list(path: Path, samples: Samples) -> np.ndarray:
-    """Which of `samples` a file lists, one a line as IID or as FID and IID, with or without a header."""
-    lines = (" ".join(words).strip(",; ") for words in _listed(path))
-    rows = list(dict.fromkeys(tuple(re.split("[,; ]+", line)[:2]) for line in lines))
-    if not rows:
-        return np.zeros(len(samples), bool)
-    fid = [row[0] for row in rows] if all(len(row) == 2 for row in rows) else None
-    return samples.find_in(Samples(str(path), [row[-1] for row in rows], fid)) >= 0
+log = logging.getLogger(__name__)
 
 
 def filter_samples(samples: Samples, filters: Filters) -> tuple[np.ndarray, list[Count]]:
     kept = np.ones(len(samples), bool)
     counts = []
-    for flag, path in (("--keep", filters.keep), ("--remove", filters.remove)):
-        if path:
-            listed = read_sample_list(path, samples)
+    for flag, paths in (("--keep", filters.keep), ("--remove", filters.remove)):
+        if paths:
+            listed = np.zeros(len(samples), bool)
+            for path in each(paths):
+                own = read_sample_list(path, samples)
+                log.info("%s %s lists %s of the genotyped samples", flag, path, f"{own.sum():,}")
+                listed |= own
             kept &= listed if flag == "--keep" else ~listed
             counts.append(_left(int(kept.sum()), Counted.SAMPLES, flag))
     return kept, counts
@@ -50,7 +41,14 @@ class VariantFilter:
 
     def __init__(self, filters: Filters, options: Testing | None = None) -> None:
         listings = (("--extract", filters.extract), ("--exclude", filters.exclude))
-        self._lists = {flag: {word for words in _listed(path) for word in words} for flag, path in listings if path}
+        self._lists: dict[str, set[str]] = {}
+        self._doubtful: dict[str, VariantList] = {}
+        """Lists that may be of ranges, by their option and file."""
+        for flag, path in ((flag, path) for flag, paths in listings for path in each(paths)):
+            listed = read_variant_list(path)
+            self._lists.setdefault(flag, set()).update(listed.ids)
+            if listed.odd_words:
+                self._doubtful[f"{flag}: {path}"] = listed
         self._wanted = {"--chr": list(options.chr)} if options and options.chr else {}
         self._region = options.region if options else None
         if self._region:
@@ -82,6 +80,8 @@ class VariantFilter:
             listed = np.array([rsid in rsids for rsid in variants.rsid.to_pylist()], bool)
             kept &= listed if flag == "--extract" else ~listed
             self._left[flag] += int(kept.sum())
+        for source, doubtful in self._doubtful.items():
+            self._left[source] += len(doubtful.odd_words.intersection(variants.rsid.to_pylist()))
         for flag in self._wanted:
             chosen = np.array([self._is_wanted(name, flag) for name in names])[chromosome]
             if flag == "--region":
@@ -102,6 +102,9 @@ class VariantFilter:
         for theirs, spans in ranks.allgather((self._left, dict(self.spans))):
             left.update(theirs)
             self._widen(spans)
+        for source, doubtful in self._doubtful.items():
+            if not left[source]:
+                raise GwasError(f"{source} holds ranges or positions, as {doubtful.example!r}; list variant IDs")
         names = list(dict.fromkeys(chromosomes.canonical(sorted(self.spans, key=chromosomes.genome_order))))
         for flag, wanted in self._wanted.items():
             if absent := [name for name in wanted if not chromosomes.find(name, names)]:

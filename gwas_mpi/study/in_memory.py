@@ -1,4 +1,4 @@
-"""Arrays and data frames as inputs. Each is written once, under a name made from its contents, and read as a file."""
+"""Arrays, data frames and pipes as inputs. Each is written once, under a name made from its contents, as a file."""
 
 import atexit
 import functools
@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 from numpy.typing import ArrayLike
 
 from gwas_mpi.backend.layout import HET, HOM_ALT, HOM_REF, MISSING, pack
@@ -21,15 +19,19 @@ from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes import bed
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.tables.samples import Samples
-from gwas_mpi.options.base import Names, convert
 from gwas_mpi.options.common import Genotypes
 from gwas_mpi.parallel import world
+from gwas_mpi.study.data_frames import is_frame, list_text, table_text
 
 GENOTYPES = ("geno", "test_geno")
 TABLES = {"pheno": "Y", "covar": "C", "weights": "weight"}
 """With the stem of an unnamed column."""
 LISTS = ("keep", "remove", "extract", "exclude", "unrelated")
-_ID_NAMES = ("IID", "EID", "ID")
+_OTHER_TEXTS = ("kinship", "groups", "sample")
+_TEXT_SUFFIXES = (".txt", ".tsv", ".csv", ".gz", ".list", ".snplist")
+"""A list of words that end so is of files, and not of IDs."""
+_PIPE_BYTES = 2**20
+"""Copied at a time."""
 _GENOTYPES_A_RUN = 2**22
 """Dosages are converted this many at a time, which bounds the temporary arrays."""
 _PLINK_MISSING = -9
@@ -93,18 +95,49 @@ def as_files(options: dict[str, Any], splits: bool) -> dict[str, Any]:
     def samples() -> Samples:
         return GenotypeFiles.of(Genotypes(geno=options["geno"], sample=options.get("sample"))).samples
 
-    for name in (name for name in TABLES if not _is_path(options.get(name))):
-        table = _table(options[name], name, samples)
-        coded = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
-        categorical = [column for column in coded if column.upper() not in ("FID", *_ID_NAMES)]
-        if name == "covar" and categorical:
-            options["categorical"] = [*convert(options.get("categorical"), Names), *categorical]
-        text = pa.BufferOutputStream()
-        pyarrow.csv.write_csv(table, text, pyarrow.csv.WriteOptions(delimiter="\t"))
-        options[name] = _stored(folder, name, {".tsv": text.getvalue()})
-    for name in (name for name in LISTS if not _is_path(options.get(name))):
-        options[name] = _stored(folder, name, {".txt": "".join(f"{item}\n" for item in options[name]).encode()})
+    for name in (*TABLES, *LISTS, *_OTHER_TEXTS):
+        if options.get(name) is None:
+            continue
+        files = []
+        for value in _several(options[name], name in TABLES):
+            if _is_path(value):
+                files.append(world().on_first(functools.partial(_spooled, Path(value), folder, name)))
+            elif name in TABLES:
+                files.append(_stored(folder, name, {".tsv": table_text(value, name, TABLES[name], options, samples)}))
+            else:
+                files.append(_stored(folder, name, {".txt": list_text(value, name)}))
+        options[name] = files[0] if len(files) == 1 else files
     return options
+
+
+def _several(value: Any, is_table: bool) -> Sequence[Any]:
+    """The files or data frames of a list of them; anything else is one input."""
+    if not isinstance(value, list | tuple) or not value:
+        return [value]
+    if is_table:
+        return value if all(item is not None and (_is_path(item) or is_frame(item)) for item in value) else [value]
+    if not all(isinstance(item, str | os.PathLike) for item in value):
+        return [value]
+    is_named = any(not isinstance(item, str) or item.endswith(_TEXT_SUFFIXES) for item in value)
+    return value if is_named or all(os.path.isfile(item) for item in value) else [value]  # noqa: PTH113 (IDs can be long)
+
+
+def _spooled(path: Path, folder: Path, stem: str) -> Path:
+    """A pipe's contents as a file, since they are read more than once, and by every rank. Any other path as it is."""
+    if not path.is_fifo():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256()
+    draft = folder / f".partial-{os.getpid()}-{stem}"
+    with path.open("rb") as pipe, draft.open("wb") as file:
+        while data := pipe.read(_PIPE_BYTES):
+            digest.update(data)
+            file.write(data)
+    copy = folder / f"{stem}-{digest.hexdigest()[:16]}{path.suffix or '.txt'}"
+    if copy.exists():
+        draft.unlink()
+        return copy
+    return draft.replace(copy)
 
 
 def _stored(folder: Path, stem: str, parts: Mapping[str, Any], write: Callable[[Path], None] | None = None) -> Path:
@@ -127,46 +160,6 @@ def _stored(folder: Path, stem: str, parts: Mapping[str, Any], write: Callable[[
 
     world().on_first(store)
     return paths[0]
-
-
-def _has_ids(columns: Iterable[Any]) -> bool:
-    return any(str(name).upper().lstrip("#") in _ID_NAMES for name in columns)
-
-
-def _table(value: Any, option: str, samples: Callable[[], Samples]) -> pa.Table:
-    """With an ID column: its own, a data frame's index, or else the genotypes' IDs, row for row."""
-    stem = TABLES[option]
-    is_pandas = hasattr(value, "iloc")
-    ids: dict[str, Sequence[str]] = {}
-    if is_pandas:
-        index = value.index
-        if value.ndim == 1:
-            value = value.to_frame(stem + "1" if value.name is None else value.name)
-        if not _has_ids(value.columns):
-            if index.nlevels == 1 and (index.name is not None or index.dtype.kind not in "iu"):
-                ids = {"IID": list(map(str, index))}
-            elif index.nlevels > 1 or not np.array_equal(index, np.arange(len(index))):
-                raise GwasError(f"{option}: its index may be IDs or row numbers; name it IID, or add an IID column")
-    try:
-        if is_pandas:
-            table = pa.Table.from_pandas(value.rename(columns=str), preserve_index=False)
-        elif isinstance(value, Mapping) or hasattr(value, "__arrow_c_stream__"):
-            table = pa.table(value)
-        else:
-            rows: np.ndarray = np.atleast_2d(np.ma.filled(np.ma.asarray(value, float), np.nan).T)
-            table = pa.table({f"{stem}{c + 1}": column for c, column in enumerate(rows)})
-    except (TypeError, ValueError, pa.ArrowException) as error:
-        raise GwasError(f"{option}: not a path, an array or a table: {error}") from None
-    table = table.cast(pa.schema([f.with_type(pa.int8()) if f.type == pa.bool_() else f for f in table.schema]))
-    if not ids and not _has_ids(table.column_names):
-        if len(table) != len(samples()):
-            raise GwasError(f"{option} has {len(table):,} rows and no IDs, but there are {len(samples()):,} samples")
-        ids = {"IID": samples().iid}
-        if fid := samples().fid:
-            ids["FID"] = fid
-    for name, column in ids.items():
-        table = table.add_column(0, name, pa.array(column))
-    return table
 
 
 def _lines(count: int, **columns: Any) -> bytes:

@@ -1,6 +1,8 @@
 """Groups of variants, from a table of variants or a file of intervals."""
 
 import logging
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +11,15 @@ import pyarrow.compute as pc
 
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.tables import chromosomes
-from gwas_mpi.io.tables.text import read_lines
+from gwas_mpi.io.tables.headers import list_layout
+from gwas_mpi.io.tables.lists import VARIANT_NAMES
+from gwas_mpi.io.tables.table import Table
+from gwas_mpi.io.tables.text import lines_of
 from gwas_mpi.io.tables.variants import Variants
 
 log = logging.getLogger(__name__)
 _HEADINGS = {
-    "rsid": ("rsid", "snp", "variant", "variant_id", "id"),
+    "rsid": VARIANT_NAMES,
     "chromosome": ("chromosome", "chr", "chrom"),
     "start": ("start", "chromstart"),
     "end": ("end", "stop", "chromend"),
@@ -24,7 +29,7 @@ _HEADINGS = {
 _BY_INTERVAL = ("chromosome", "start", "end", "group")
 _BY_VARIANT = ("rsid", "group")
 """The roles of the columns in the two kinds of file, in their order where there is no header."""
-_FILLED = r"(?i)^([\s,;]*[^#\s,;]|#(chr|chrom|chromosome|id|rsid|snp|gene)[\s,;])"
+_FILLED = r'(?i)^([\s,;"]*[^#\s,;"]|"?#(chr|chrom|chromosome|id|rsid|snp|gene)[\s,;"])'
 """A line that is neither blank nor a comment. A header may begin with #."""
 _NO_GROUP = ("", ".", "NA", "-")
 """What annotation files write for a variant in no gene."""
@@ -44,7 +49,7 @@ def read_groups(path: Path, variants: Variants) -> tuple[np.ndarray, list[str]]:
     if "start" in columns:
         group, n_shared = _by_interval(path, variants, columns, numbers, rows, listed)
     else:
-        ids = columns["rsid"].take(rows)
+        ids = columns["rsid"].take(rows).cast(variants.rsid.type)
         group_of_row = np.append(listed[rows], -1)  # the last is for row -1, which an unlisted variant gets
         first = pc.index_in(variants.rsid, ids).fill_null(-1).to_numpy()
         last = len(ids) - 1 - pc.index_in(variants.rsid, ids[::-1]).fill_null(len(ids)).to_numpy()
@@ -61,31 +66,26 @@ def read_groups(path: Path, variants: Variants) -> tuple[np.ndarray, list[str]]:
 
 def _read_columns(path: Path) -> tuple[np.ndarray, dict[str, pa.Array]]:
     """The line number of each row, and the columns by their role."""
-    lines = pa.array(read_lines(path), pa.large_string())
-    lines = pc.utf8_trim(pc.replace_substring(lines, '"', ""), " ")
-    numbers = np.flatnonzero(pc.match_substring_regex(lines, _FILLED).to_numpy(zero_copy_only=False))
-    if not len(numbers):
+    number = next((number for number, line in enumerate(lines_of(path), 1) if re.match(_FILLED, line)), None)
+    if not number:
         raise GwasError(f"--groups: {path} is empty")
-    lines = lines.take(numbers)
-    delimiter = next((mark for mark in "\t,;" if mark in lines[0].as_py()), None)
-    cells = pc.split_pattern(lines, delimiter) if delimiter else pc.ascii_split_whitespace(lines)
-    first = [cell.strip("# ").lower() for cell in cells[0].as_py()]
+    layout = list_layout(path, number)
+    first = [name.lower() for name in layout.names]
     named = {role: [first.index(name) for name in names if name in first] for role, names in _HEADINGS.items()}
     roles = next((roles for roles in (_BY_INTERVAL, _BY_VARIANT) if all(named[role] for role in roles)), None)
     if roles:
-        places = [named[role][0] for role in roles]
-        numbers = numbers[1:]
-        cells = cells[1:]
+        names = [layout.names[named[role][0]] for role in roles]
     else:
         is_interval = len(first) >= 4 and first[1].isdecimal() and first[2].isdecimal()
         roles = _BY_INTERVAL if is_interval else _BY_VARIANT
-        places = list(range(len(roles)))
-    widths = pc.list_value_length(cells).to_numpy()
-    if not len(widths) or widths.min() <= max(places):
-        where = f", line {numbers[widths.argmin()] + 1}" if len(widths) else ""
-        raise GwasError(f"--groups: {path}{where}: expected rsid and gene, or chromosome, start, end and gene")
-    columns = (pc.utf8_trim_whitespace(pc.list_element(cells, place)) for place in places)
-    return numbers + 1, dict(zip(roles, columns, strict=True))
+        names = list(roles)
+        layout = replace(layout, names=names, start=number - 1)
+    table = Table(layout)
+    table.load(names)
+    if layout.delimiter == " " and (row := pc.index(table.trimmed(names[-1]), "").as_py()) >= 0:
+        where = f"{path}, line {table.line_numbers[row]}"
+        raise GwasError(f"--groups: {where}: expected rsid and gene, or chromosome, start, end and gene")
+    return table.line_numbers, {role: table.trimmed(name) for role, name in zip(roles, names, strict=True)}
 
 
 def _by_interval(

@@ -1,9 +1,10 @@
-"""Tables as people save and type them."""
+"""Tables as people save and type them. Only the columns that are asked for are parsed and held."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,150 +13,146 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from gwas_mpi.errors import GwasError, few
-from gwas_mpi.io.tables.samples import Samples
-from gwas_mpi.io.tables.text import first_unparsed, read_lines
+from gwas_mpi.io.tables import numbers
+from gwas_mpi.io.tables.headers import find_layout
+from gwas_mpi.io.tables.layout import Layout
+from gwas_mpi.io.tables.text import UNDECODED, first_unparsed
 
-_IID_NAMES = ("iid", "eid", "id")
-"""In order of preference. UK Biobank's is `eid`."""
-_MISSING = ("", ".", "na", "nan", "n/a", "#n/a", "#na")
+MISSING = ("", ".", "na", "nan", "n/a", "#n/a", "#na", "<na>")
 """In lower case, as R, pandas, PLINK and spreadsheets write it."""
-_WORD = re.compile(r'"[^"]*"|\S+')
-"""A cell between spaces, which may hold spaces if it is quoted."""
-_NUMBER = r"^[-+−]?[\d.,' \x{a0}\x{202f}]*\d[.,]?([eE][-+]?\d+)?%?$"  # noqa: RUF001
-"""What a person means as a number, in any locale, so that a column of them is refused rather than taken for words."""
-_HEADER_LINES = 100
-_HEADER_LENGTH = 1_000_000
-"""The header is sought in so many lines, and so many characters of each, so that the search stays short."""
+_RUN_CHARACTERS = 2**21
+"""Of rows that are parsed at a time."""
 
 
 class Table:
-    """Cells stay text until `numbers` is asked for a column."""
+    """Cells stay text until `numbers` is asked for a column. `load` reads many columns in one pass."""
 
-    def __init__(self, path: Path, keys: Sequence[str], missing: Sequence[str] = ()) -> None:
-        """The header is the line that names one of `keys`. `missing` lists more spellings of a missing value."""
-        self.path = path
-        self._missing = pa.array([*_MISSING, *(code.lower() for code in missing)])
-        self._missing_numbers = [float(code) for code in missing if re.fullmatch(r"-?\d+(\.\d*)?", code)]
-        lines = read_lines(path)
-        header_line, self._delimiter, header = _find_header(path, lines, keys)
-        self._line_numbers, rows = _rows(path, lines, header_line, self._delimiter, len(header))
-        numbers = [str(i) for i in range(len(header))]
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.py_buffer("\n".join([*rows, ""]).encode()),
-                pyarrow.csv.ReadOptions(column_names=numbers, use_threads=False, block_size=2**24),
-                pyarrow.csv.ParseOptions(delimiter=self._delimiter or "\t"),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
-            )
-        except pa.ArrowInvalid as error:
-            raise GwasError(f"{path}: {str(error).splitlines()[0][:200]}") from error
-        if len(table) != len(rows):
-            raise GwasError(f"{path}: a quotation mark is opened but not closed on the same line")
-        if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
-            raise GwasError(f"{path}: more than one column is named {few(repeated)}")
-        # A column with no name is a spreadsheet's margin, or the row numbers that R and pandas write.
-        self._cells = {name: column for name, column in zip(header, table.columns, strict=True) if name}
-        self.names = list(self._cells)
+    def __init__(self, layout: Layout, may_be_empty: bool = False) -> None:
+        self.path = layout.path
+        self.names = [name for name in dict.fromkeys(layout.names) if name]
+        self._layout = layout
+        self._may_be_empty = may_be_empty
+        self._place = {name or f"column {i + 1}": i for i, name in enumerate(layout.names)}
+        self._cells: dict[str, pa.ChunkedArray] = {}
+        self.line_numbers = np.zeros(0, np.int64)
+        """Of each row, once a column is loaded."""
 
-    def labels(self, name: str) -> list[str]:
-        """A column in which nothing stands for a missing value."""
-        return pc.utf8_trim_whitespace(self._cells[name]).to_pylist()
+    @staticmethod
+    def headed(path: Path, keys: Sequence[str], may_be_empty: bool = False) -> "Table":
+        """Whose header is the line that names one of `keys`."""
+        if not (layout := find_layout(path, keys)):
+            raise GwasError(f"{path}: no header line was found; it must name a column {' or '.join(keys).upper()}")
+        return Table(layout, may_be_empty)
 
     def require(self, names: Sequence[str], option: str) -> None:
         """Stops unless every one of `names` is a column."""
-        if absent := [name for name in names if name not in self.names]:
-            raise GwasError(f"{option}: {self.path} has no column {few(absent)}; it has {few(self.names, 20)}")
+        require(names, self.names, option, self.path)
 
-    def text(self, name: str) -> pa.Array:
-        """A column's cells, with null for a missing value."""
-        cells = pc.utf8_trim_whitespace(self._cells[name].combine_chunks())
-        return pc.if_else(pc.is_in(pc.utf8_lower(cells), self._missing), None, cells)
+    def load(self, names: Iterable[str]) -> None:
+        names = [name for name in dict.fromkeys(names) if name not in self._cells]
+        if not names:
+            return
+        counts = Counter(self._layout.names)
+        if repeated := [name for name in names if counts[name] > 1]:
+            raise GwasError(f"{self.path}: more than one column is named {few(repeated)}")
+        runs = list(self._runs([self._place[name] for name in names]))
+        if not runs and not self._may_be_empty:
+            raise GwasError(f"{self.path}: there are no rows below the header")
+        self.line_numbers = np.concatenate([self.line_numbers[:0], *(lines for lines, _ in runs)])
+        for i, name in enumerate(names):
+            self._cells[name] = pa.chunked_array([chunk for _, run in runs for chunk in run[i].chunks], pa.string())
 
-    def is_text(self, name: str) -> bool:
-        """Whether most of a column's values are words."""
-        return pc.mean(pc.match_substring_regex(self.text(name), _NUMBER), min_count=0).as_py() < 0.5
+    def first_rows(self, count: int, names: Sequence[str] | None = None) -> dict[str, list[str]]:
+        """Of these columns or of all, with a name such as `column 1` for one without. A wide table gives fewer."""
+        names = list(self._place if names is None else dict.fromkeys(names))
+        run = next(self._runs([self._place[name] for name in names], count), None)
+        return {name: [cell.strip() for cell in run[1][i].to_pylist()] if run else [] for i, name in enumerate(names)}
 
-    def numbers(self, name: str) -> np.ndarray:
+    def _runs(self, places: list[int], n_rows: int | None = None) -> Iterator[tuple[np.ndarray, pa.Table]]:
+        """The line numbers and these columns of some rows at a time."""
+        keys = [str(place) for place in places]
+        all_keys = [str(place) for place in range(len(self._layout.names))]
+        reading = pyarrow.csv.ReadOptions(column_names=all_keys, use_threads=False, block_size=2**30)
+        parsing = pyarrow.csv.ParseOptions(delimiter=self._layout.separator)
+        converting = pyarrow.csv.ConvertOptions(include_columns=keys, column_types=dict.fromkeys(keys, pa.string()))
+        for run in _in_runs(islice(self._layout.rows(places), n_rows)):
+            lines, rows = zip(*run, strict=True)
+            where = f"{self.path}, lines {lines[0]} to {lines[-1]}"
+            try:
+                table = pyarrow.csv.read_csv(
+                    pa.py_buffer("\n".join([*rows, ""]).encode()), reading, parsing, converting
+                )
+            except pa.ArrowInvalid as error:
+                raise GwasError(f"{where}: {str(error).splitlines()[0][:200]}") from error
+            if len(table) != len(rows):
+                raise GwasError(f"{where}: a quotation mark is opened but not closed")
+            yield np.array(lines), table
+
+    def trimmed(self, name: str) -> pa.Array:
+        """A column in which nothing stands for a missing value."""
+        self.load([name])
+        return pc.utf8_trim_whitespace(self._cells[name].combine_chunks())
+
+    def labels(self, name: str) -> list[str]:
+        return self.trimmed(name).to_pylist()
+
+    def text(self, name: str, missing: Sequence[str] = ()) -> pa.Array:
+        """A column's cells, with null for a missing value. `missing` lists more spellings of that."""
+        cells = self.trimmed(name)
+        spellings = pa.array([*MISSING, *(code.lower() for code in missing)])
+        return pc.if_else(pc.is_in(pc.utf8_lower(cells), spellings), None, cells)
+
+    def numbers(self, name: str, missing: Sequence[str] = ()) -> np.ndarray:
         """A column as float64, with NaN for a missing value."""
-        original = cells = self.text(name)
-        if self._delimiter == ";" and not pc.any(pc.match_substring(cells, ".")).as_py():
-            cells = pc.replace_substring(cells, ",", ".")
-        try:
-            values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        original = cells = self.text(name, missing)
+        delimiter = self._layout.delimiter
+        if (row := numbers.ambiguous_cell(cells, delimiter)) is not None:
+            raise GwasError(
+                f"{self.path}, line {self.line_numbers[row]}: {name} is {cells[row].as_py()!r}, where the mark may "
+                "group thousands or begin decimals; save it with no thousands separator, or with a fourth decimal"
+            )
+        values = _as_floats(cells)
+        if values is None:
+            cells = numbers.with_points(cells, delimiter)
+            values = _as_floats(cells)
+        if values is None:
+            is_word = pc.invert(pc.match_substring_regex(cells, numbers.NUMBER))
+            row = pc.index(is_word, True).as_py() if pc.any(is_word).as_py() else first_unparsed(cells, pa.float64())
+        elif np.isinf(values).any():
             row = int(np.isinf(values).argmax())
-            if not np.isinf(values[row]):
-                return np.where(np.isin(values, self._missing_numbers), np.nan, values)
-        except pa.ArrowInvalid:
-            row = first_unparsed(cells, pa.float64())
+        else:
+            codes = [float(code) for code in missing if re.fullmatch(r"-?\d+(\.\d*)?", code)]
+            return np.where(np.isin(values, codes), np.nan, values)
         cell = original[row].as_py()
-        remedy = "write a decimal point and no thousands separator" if "," in cell else "write NA if it is missing"
-        raise GwasError(f"{self.path}, line {self._line_numbers[row]}: {name} is {cell!r}, not a number; {remedy}")
+        remedy = f"pass --missing='{name}:{cell}', or write NA, if it is missing"
+        if re.fullmatch(r"[-+\d.,% ]*\d[.,%]*", cell):
+            remedy = "write the whole column with decimal points, and no thousands separator or percent sign"
+        raise GwasError(f"{self.path}, line {self.line_numbers[row]}: {name} is {cell!r}, not a number; {remedy}")
 
 
-class SampleTable(Table):
-    """A table with one row a sample. `names` leaves out the ID columns."""
-
-    def __init__(self, path: Path, missing: Sequence[str] = ()) -> None:
-        super().__init__(path, _IID_NAMES, missing)
-        by_key = {name.lower(): name for name in self.names}
-        iid = next(by_key[key] for key in _IID_NAMES if key in by_key)
-        fid = by_key.get("fid")
-        self.samples = Samples(str(path), self.labels(iid), self.labels(fid) if fid else None)
-        self.names = [name for name in self.names if name not in (iid, fid)]
-        if not self.names:
-            raise GwasError(f"{path}: there are no columns besides the sample IDs")
+def require(names: Sequence[str], columns: Sequence[str], option: str, source: object) -> None:
+    """Stops unless every one of `names` is among the `columns` of `source`."""
+    if absent := [name for name in names if name not in columns]:
+        message = f"{option}: {source} has no column {few(absent)}; it has {few(columns, 20)}"
+        is_garbled = any(re.search(UNDECODED, name) for name in columns)
+        raise GwasError(message + "; its header is not UTF-8, so save it as CSV UTF-8" * is_garbled)
 
 
-def _split(line: str, delimiter: str | None) -> list[str]:
-    if delimiter is None:
-        return _WORD.findall(line) if '"' in line else line.split()
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+def _as_floats(cells: pa.Array) -> np.ndarray | None:
+    with suppress(pa.ArrowInvalid):
+        return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return None
 
 
-def _find_header(path: Path, lines: list[str], keys: Sequence[str]) -> tuple[int, str | None, list[str]]:
-    """The header's line, its delimiter (None for runs of spaces and tabs) and its names."""
-    found = []
-    for number, line in enumerate(lines[:_HEADER_LINES]):
-        for delimiter in ("\t", ",", ";", None):
-            names = [name.strip().strip('"').strip() for name in _split(line[:_HEADER_LENGTH], delimiter)]
-            if names and line.lstrip('" ').startswith("#"):
-                names = [names[0].lstrip("# "), *names[1:]] if names[0].strip("# ") else names[1:]
-            if {name.lower() for name in names} & set(keys) and (len(names) > 1 or delimiter is None):
-                found.append((number, delimiter, names))
-                break
-    if not found:
-        raise GwasError(f"{path}: no header line was found; it must name a column {' or '.join(map(str.upper, keys))}")
-
-    def doubt(candidate: tuple[int, str | None, list[str]]) -> tuple[bool, bool]:
-        # A title, or a row from Idaho, may hold "ID" too. A header is as wide as the next line, and tends to begin so.
-        number, delimiter, names = candidate
-        following = next((line for line in lines[number + 1 : number + 50] if line.strip()), "")
-        differs_in_width = len(_split(following, delimiter)) != len(names)
-        begins_with_key = any(name.lower() in keys for name in names[:2])
-        return differs_in_width, not begins_with_key
-
-    return min(found, key=doubt)
-
-
-def _rows(path: Path, lines: list[str], header: int, delimiter: str | None, width: int) -> tuple[list[int], list[str]]:
-    """The lines of data with their numbers, tab-separated if `delimiter` is None."""
-    numbers = []
-    rows = []
-    for number, line in enumerate(lines[header + 1 :], header + 2):
-        if not line.strip(' \t,;"'):
-            continue
-        if delimiter is None or line.count(delimiter) != width - 1:
-            cells = _split(line, delimiter)
-            if delimiter == "\t" and len(cells) != width and len(_split(line, None)) == width:
-                cells = _split(line, None)
-            if len(cells) < width and line.startswith("#"):
-                continue
-            if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-                raise GwasError(f"{path}, line {number}: {len(cells)} columns, but the header has {width}")
-            quoted = [f'"{cell}"' if delimiter and delimiter in cell else cell for cell in cells[:width]]
-            line = (delimiter or "\t").join(quoted)
-        numbers.append(number)
-        rows.append(line)
-    if not rows:
-        raise GwasError(f"{path}: there are no rows below the header")
-    return numbers, rows
+def _in_runs(rows: Iterable[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:
+    run = []
+    size = 0
+    for row in rows:
+        run.append(row)
+        size += len(row[1])
+        if size > _RUN_CHARACTERS:
+            yield run
+            run = []
+            size = 0
+    if run:
+        yield run
