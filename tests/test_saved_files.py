@@ -64,6 +64,12 @@ SHAPES = {
     "Excel, a row without its margin": ("IID,y,,", "{id},{y}"),
     "PowerShell": ('#TYPE System.Object\n"person_id","y"', '"{id}","{y}"'),
     "a comma after each row": ("IID,y", "{id},{y},"),
+    "a name that ends in ID": ("Sample ID\ty", "{id}\t{y}"),
+    "a title that ends in ID": ("Heights by ID\nperson,y", "{id},{y}"),
+    "a heading on two lines": ('IID,"Body\nmass",y', "{id},1.5,{y}"),
+    "numbers for names": ("barcode,50,y", "{id},7,{y}"),
+    "ID_1 and ID_2": ("ID_1 ID_2 y", "{n} {id} {y}"),
+    "write.table of a .fam": ('"V1" "V2" "y"', '"{n}" "{id}" "{id}" {y}'),
     "Hail": ("s\ty", "{id}\t{y}"),
     "ukbconv": ("f.eid\ty", "{id}\t{y}"),
     "DNAnexus": ("y,participant.eid", "{y},{id}"),
@@ -142,9 +148,10 @@ def test_a_stray_quotation_mark_swallows_no_rows(tmp_path):
         read(path, STYLES["named"], traits="y")
 
 
-def test_decimal_commas_between_commas_are_not_row_names(tmp_path):
-    with pytest.raises(GwasError, match="line 2: 3 columns, but the header has 2"):
-        read(saved(tmp_path, table("IID,y", "{id},{comma}", NUMBERED)), NUMBERED)
+@pytest.mark.parametrize("header", ["IID,y", "barcode,y"])
+def test_decimal_commas_between_commas_are_not_further_columns(tmp_path, header):
+    with pytest.raises(GwasError, match="line 2: 3 columns, but the header"):
+        read(saved(tmp_path, table(header, "{id},{comma}", NUMBERED)), NUMBERED)
 
 
 def test_other_formats_are_named(tmp_path):
@@ -197,22 +204,24 @@ def test_row_numbers_do_not_stand_in_for_ids_of_another_form(tmp_path):
         read(path, NUMBERED)
 
 
-def test_memory_follows_the_columns_that_are_used(tmp_path):
+def test_memory_does_not_grow_with_the_unused_cells(tmp_path):
     rest = ",0.1234" * 14_000
     names = "".join(f",field_number_{j}" for j in range(14_000))
-    path = saved(tmp_path, f"IID{names},y\n" + "".join(f"S{i}{rest},{i}.5\n" for i in range(1000)))
     script = (
         "import sys, tracemalloc, pyarrow as pa\n"
         "from gwas_mpi.study.tables import Samples, Tables, read_study\n"
         "pa.array([]); tracemalloc.start()\n"
         "samples = Samples('fam', [f'S{i}' for i in range(1000)], None)\n"
-        "(trait,) = read_study(samples, Tables(pheno=sys.argv[1], traits='y')).traits\n"
-        "print(trait.values[-1], tracemalloc.get_traced_memory()[1] + pa.default_memory_pool().max_memory())"
+        "for path in sys.argv[1:]:\n"
+        "    (trait,) = read_study(samples, Tables(pheno=path, traits='y')).traits\n"
+        "    print(trait.observed.sum(), tracemalloc.get_traced_memory()[1] + pa.default_memory_pool().max_memory())"
     )
-    done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
-    last, peak = map(float, done.stdout.split())
-    assert last == 999.5
-    assert peak < 0.5 * path.stat().st_size
+    rows = [f"IID{names},y\n", *(f"S{i}{rest},{i}.5\n" for i in range(600))]
+    short, long = (saved(tmp_path, "".join(rows[: n + 1]), f"{n}.csv") for n in (100, 600))
+    done = subprocess.run([sys.executable, "-c", script, short, long], capture_output=True, text=True)
+    n_short, short_peak, n_long, long_peak = map(int, done.stdout.split())
+    assert (n_short, n_long) == (100, 600)
+    assert long_peak - short_peak < 0.1 * (long.stat().st_size - short.stat().st_size)
 
 
 LISTED = [2, 6, 16, 30]
@@ -268,6 +277,14 @@ def test_a_list_may_name_nobody(tmp_path, content):
 def test_a_list_of_another_form_stops(tmp_path, content):
     with pytest.raises(GwasError, match="no sample IDs in common"):
         read_sample_list(saved(tmp_path, content), cohort(STYLES["named"]))
+
+
+def test_short_lists_of_numbered_samples(tmp_path):
+    samples = cohort(NUMBERED, [str(i // 2 + 1) for i in range(N)])
+    for content, listed in (("3 5 0 0 1 -9", [5]), ("1,2,3", [1, 2, 3]), ("1 2", [2]), ("IID\n5,7,9", [5, 7, 9])):
+        assert (np.flatnonzero(read_sample_list(saved(tmp_path, content), samples)) + 1).tolist() == listed
+    with pytest.raises(GwasError, match="both columns hold IDs"):
+        read_sample_list(saved(tmp_path, "5,7\n9,11\n"), samples)
 
 
 def test_a_list_matches_repeated_iids_and_a_bgens_joined_ids(tmp_path):

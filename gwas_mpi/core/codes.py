@@ -90,7 +90,7 @@ def _lacks_other_negatives(levels: np.ndarray, counts: np.ndarray) -> bool:
 
 def _spikes(levels: np.ndarray, counts: np.ndarray) -> list[float]:
     """Codes among the other values, which are far more common than any of those."""
-    repeated = np.flatnonzero(counts >= _REPEATED)
+    repeated = np.flatnonzero((counts >= _REPEATED) & (levels % 1 == 0))
     whole = repeated[(levels[repeated] < 0) | (levels[repeated] >= 999)]
     codes = [i for i in whole.tolist() if is_code(levels[i]) or levels[i] in _INNER_CODES]
     if not codes or len(codes) == len(levels):

@@ -81,7 +81,8 @@ class Column:
         return n_numbers <= max(2, len(pc.unique(cells)) - n_numbers)
 
     def numbers(self, is_covariate: bool = False) -> np.ndarray:
-        values = self._aligned(self.table.numbers(self.name, self.missing.of(self.name)))
+        if_words = f", or --categorical '{self.name}' if these are categories" if is_covariate else ""
+        values = self._aligned(self.table.numbers(self.name, self.missing.of(self.name), if_words))
         if plain := self._plain_codes():
             own = [code for code in self.missing.of(self.name) if code not in plain]
             before = self._aligned(self.table.numbers(self.name, own))

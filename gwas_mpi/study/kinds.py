@@ -26,7 +26,9 @@ _STATUSES = (
     ("falso", "verdadero"),
 )
 """The words for a control and a case, in lower case. Excel translates FALSE and TRUE."""
-_STATUS_WORDS = [word for pair in _STATUSES for word in pair]
+_STATUS_WORDS = {word for pair in _STATUSES for word in pair}
+_GLANCE = 1000
+"""Cells that are searched for one of them, which spares a column of numbers the rest."""
 
 
 def read_trait(column: Column, analysed: np.ndarray, is_quantitative: bool, is_binary: bool) -> tuple[Trait, str]:
@@ -71,13 +73,15 @@ def _binary(control: object, case: object) -> str:
 
 def _status_in_words(column: Column) -> tuple[np.ndarray, str, str] | None:
     """1 for a case and 0 for a control, with the two words; or None if the column has no such words."""
-    cells = pc.utf8_lower(column.cells())
-    is_status = pc.is_in(cells, pa.array(_STATUS_WORDS))
-    if 2 * pc.sum(is_status, min_count=0).as_py() <= pc.count(cells).as_py():
+    first = column.table.text(column.name, column.missing.of(column.name)).drop_null()[:_GLANCE].to_pylist()
+    if not _STATUS_WORDS.intersection(map(str.lower, first)) or not column.is_text():
         return None
+    cells = pc.utf8_lower(column.cells())
     words = set(pc.unique(cells).drop_null().to_pylist())
     control, case = max(_STATUSES, key=lambda pair: len(words.intersection(pair)))
     if others := sorted(words - {control, case}):
+        if not {control, case} <= words:
+            return None  # as M and F
         codes = ",".join(f"{column.name}:{word}" for word in others[:5])
         raise GwasError(
             f"{column} has {few(others)} beside {control} and {case}; pass --missing='{codes}' if that means "

@@ -14,7 +14,9 @@ _AS_FLOAT = re.compile(r"\d+\.0+|\d(\.\d+)?e\+\d\d|\dE\+0\d")
 """A whole number as pandas, R or Excel writes it. Beyond this, Excel's exponents lose digits."""
 _LEAST_ROUNDED = 1e11
 """Excel saves a number from here on with six digits."""
-_ID_NAME = re.compile(r"(?i:(^|[\W_])[ei]?ids?$|^(s|sample|subject|participant|person|individual)s?(id)?$)|[a-z]I[Dd]$")
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])[ei]?ids?(_2)?$|^(s|sample|subject|participant|person|individual)s?(id)?$)|[a-z]I[Dd]$"
+)
 
 
 def restored(name: str) -> str:
@@ -22,6 +24,12 @@ def restored(name: str) -> str:
     if _AS_FLOAT.fullmatch(name) and (number := Decimal(name)) == int(number):
         return str(int(number))
     return name
+
+
+def has_floats(names: Iterable[str]) -> bool:
+    """A quick way to know that `restored` would change none."""
+    text = "".join(names)
+    return "." in text or "+" in text
 
 
 def damaged(name: str) -> str:
@@ -58,7 +66,7 @@ class KnownIds:
     """Those of the genotypes, for recognising IDs among other cells."""
 
     def __init__(self, ids: Sequence[str]) -> None:
-        self._ids = {*ids, *map(restored, ids)}
+        self._ids = {*ids, *map(restored, ids)} if has_floats(ids) else set(ids)
 
     def __contains__(self, cell: str) -> bool:
         return cell in self._ids or restored(cell) in self._ids
@@ -85,9 +93,9 @@ class KnownIds:
         counts = {name: self.count(cells) for name, cells in columns.items()}
         most = max(counts.values(), default=0)
         rivals = [name for name, count in counts.items() if 2 * count > most]
-        named = [name for name in rivals if is_named_like_ids(name)]
-        if named:  # R and pandas write row numbers with no name
-            rivals = [*named, *(name for name in rivals if name not in named and not name.startswith("column "))]
+        named = [name for name in rivals if not name.startswith("column ")]
+        if any(is_named_like_ids(name) or counts[name] == most for name in named):
+            rivals = named  # R and pandas write row numbers with no name
         if any(columns[name] != columns[rivals[0]] for name in rivals):
             raise GwasError(f"{source}: the columns {few(rivals)} all hold IDs of the genotypes; {remedy}")
         return rivals[0] if rivals else None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gwas_mpi.errors import GwasError
 from gwas_mpi.io.tables.headers import list_layout
 from gwas_mpi.io.tables.ids import IID_NAMES, KnownIds, is_named_like_ids, restored
 from gwas_mpi.io.tables.layout import is_blank
@@ -54,7 +55,7 @@ def read_sample_list(path: Path, samples: Samples) -> np.ndarray:
         if len(layout.names) >= max(2, len(set(filter(known.could_hold, rows[first])))):
             listed = _under_header(Table(layout), known)
     if listed is None:
-        listed = _without_header([row for number, row in rows.items() if number >= first], samples, known)
+        listed = _without_header(path, [row for number, row in rows.items() if number >= first], samples, known)
     return samples.locate(_as_samples(path, listed)) >= 0
 
 
@@ -98,22 +99,23 @@ def _under_header(table: Table, known: KnownIds) -> list[tuple[str, str]] | None
     return [pair for pair in zip(fid or [""] * len(columns[name]), columns[name], strict=True) if pair[1]]
 
 
-def _without_header(rows: list[list[str]], samples: Samples, known: KnownIds) -> list[tuple[str, str]]:
+def _without_header(path: Path, rows: list[list[str]], samples: Samples, known: KnownIds) -> list[tuple[str, str]]:
     """Pairs of FID and IID, from rows of `IID ...` or `FID IID ...`, or of IDs alone."""
     wide = [row for row in rows if len(row) > 1]
     matched = [(restored(row[0]), restored(row[1])) for row in wide if row[1] in known]
     own_pairs = set(zip(samples.fid, samples.iid, strict=True)) if samples.fid and matched else set()
-    n_pairs = sum(fid == iid or (fid, iid) in own_pairs for fid, iid in matched)
-    has_fids = 2 * n_pairs > len(matched)
+    has_fids = 2 * sum(fid == iid or (fid, iid) in own_pairs for fid, iid in matched) > len(matched)
     n_first, n_second = (known.count(row[i] for row in wide) for i in range(2))
-    if not has_fids and n_first:
-        words = [word for row in rows for word in row]
-        is_paired = len(wide) > 1 and len(wide) == len(rows) and max(map(len, rows)) == 2
-        is_lone_pair = len(rows) == 1 and len(words) == 2 and not samples.fid and words[0].isdecimal()
-        is_all_ids = 10 * len(set(filter(known.could_hold, words))) >= 9 * len(words)
-        if (is_all_ids or (len(rows) == 1 and len(words) > 2)) and not is_paired and not is_lone_pair:
-            return [("", word) for word in words]
+    if _is_all_ids(rows, known, has_fids, may_be_pair=not samples.fid):
+        return [("", word) for row in rows for word in row]
     is_second = has_fids or 2 * n_second >= n_first
+    # Numbered families cannot be told from numbered samples, unless the genotypes have families of their own.
+    can_tell = len(set(samples.fid or ())) > 1 or not all(row[0].isdecimal() for row in wide)
+    if is_second and not has_fids and can_tell and 2 * n_first > len(wide):
+        raise GwasError(
+            f"{path}: both columns hold IDs of the genotypes, but the first is not their FID; "
+            "put one ID on each line, or head the right column IID"
+        )
     pairs = []
     for row in rows:
         if len(row) > 1 and known.could_hold(row[1]) and (is_second or not known.could_hold(row[0])):
@@ -121,6 +123,19 @@ def _without_header(rows: list[list[str]], samples: Samples, known: KnownIds) ->
         else:
             pairs.append(("", next((word for word in row if known.could_hold(word)), row[0])))
     return pairs
+
+
+def _is_all_ids(rows: list[list[str]], known: KnownIds, has_fids: bool, may_be_pair: bool) -> bool:
+    """Whether the IDs run along the lines. Unless the genotypes' FIDs rule it out, two numbers `may_be_pair`."""
+    words = [word for row in rows for word in row]
+    n_ids = len(set(filter(known.could_hold, words)))
+    if len(rows) > 1:
+        is_paired = all(len(row) == 2 for row in rows)
+        return not has_fids and not is_paired and known.count(row[0] for row in rows) > 0 and n_ids >= 0.9 * len(words)
+    if len(words) == 2:
+        return not has_fids and words[0] in known and not (may_be_pair and words[0].isdecimal())
+    is_of_fam = len(words) == 6 and {*words[4:]} <= {"-9", "0", "1", "2"}
+    return not is_of_fam and 2 * n_ids > len(words)
 
 
 def _of_another_form(path: Path, rows: list[list[str]], samples: Samples) -> np.ndarray:

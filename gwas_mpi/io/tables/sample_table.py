@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,10 @@ import numpy as np
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.tables.headers import find_layout, first_full_row
 from gwas_mpi.io.tables.ids import IID_NAMES, KnownIds, is_named_like_ids
-from gwas_mpi.io.tables.layout import Layout
+from gwas_mpi.io.tables.layout import Layout, is_blank
 from gwas_mpi.io.tables.samples import Samples
 from gwas_mpi.io.tables.table import MISSING, Table
+from gwas_mpi.io.tables.text import lines_of
 
 FIRST_ROWS = 200
 """These tell which columns may hold IDs."""
@@ -35,17 +37,21 @@ class SampleTable(Table):
         known = KnownIds(samples.iid)
         super().__init__(_layout(path, known, id_columns, "PC" if ".eigenvec" in path.suffixes else stem))
         by_key = {name.lower(): name for name in self.names}
-        self._fid = by_key.get("fid")
+        self._fid = by_key.get("fid") or ("id_2" in by_key and by_key.get("id_1")) or None  # as in a .sample file
         self.id_column = next((name for name in id_columns if name in self._place), None) or self._find_ids(known)
         self._id_columns = [self.id_column, *filter(None, [self._fid])]
-        not_data = {*self._id_columns, *self._copies_of_ids(), *(by_key.get(key) for key in IID_NAMES)}
+        not_data = {*self._id_columns, *self._copies_of_ids()}
+        if self.id_column.lower() not in IID_NAMES:  # a column named so then has row numbers, or other IDs
+            not_data.update(by_key[key] for key in IID_NAMES if key in by_key)
         self.names = [name for name in self.names if name not in not_data]
         if not self.names:
             raise GwasError(f"{path}: there are no columns besides the sample IDs")
 
     def _copies_of_ids(self) -> list[str]:
-        first_rows = self.first_rows(FIRST_ROWS, [self.id_column, *filter(is_named_like_ids, self.names)])
-        return [name for name, cells in first_rows.items() if cells == first_rows[self.id_column]]
+        first_rows = self.first_rows(
+            FIRST_ROWS, [self.id_column, *self.names[:2], *filter(is_named_like_ids, self.names)]
+        )
+        return [name for name, cells in first_rows.items() if cells == first_rows[self.id_column] and len(cells) > 1]
 
     def _find_ids(self, known: KnownIds) -> str:
         named = next((name for key in IID_NAMES for name in self.names if name.lower() == key), None)
@@ -65,6 +71,7 @@ class SampleTable(Table):
                 return named
             found = known.column(columns, self.path, _REMEDY)
         others = [name for name in self.names if name != found and is_named_like_ids(name)]
+        others = [name for name in others if 2 * len(set(first_rows[name])) > len(first_rows[name])]
         # Row numbers match samples that are numbered, and a shifted row puts its ID under no name.
         if found and found not in self.names and (named or (others and _counts_rows(first_rows[found]))):
             raise GwasError(
@@ -94,32 +101,44 @@ def _counts_rows(cells: Sequence[str]) -> bool:
 
 
 def _layout(path: Path, known: KnownIds, id_columns: Sequence[str], stem: str) -> Layout:
-    keys = [*IID_NAMES, *(name.lower() for name in id_columns)]
-    layout = find_layout(path, keys)
-    # A row from Idaho holds "ID", beside an ID.
-    if layout and ("ID" not in layout.names or not _is_row(layout.names, known)):
-        return layout
+    keyed = find_layout(path, [*IID_NAMES, *(name.lower() for name in id_columns)])
+    if keyed and keyed.delimiter != " " and "ID" not in keyed.names:
+        return keyed
     first = first_full_row(path)
-    if layout and (not first or first.start >= layout.start):
-        return layout
+    is_headed = first and not _is_row(first.names, known)
+    # "ID" may be a word of a title or of another name, or be Idaho.
+    is_word = keyed and keyed.delimiter == " " and is_headed and "iid" not in map(str.lower, keyed.names)
+    is_value = keyed and first and first.start <= keyed.start and _is_row(keyed.names, known)
+    if keyed and not is_word and not is_value:
+        return keyed
     if not first:
         raise GwasError(f"{path}: no header line or row of data was found")
-    cells = first.names
-    if not _is_row(cells, known):
-        return first
-    unnamed = replace(first, names=[""] * len(cells), start=first.start - 1)
-    columns = list(Table(unnamed).first_rows(FIRST_ROWS).values())
-    has_fid = len(cells) > 2 and known.may_fill(columns[1]) and 2 * known.count(columns[1]) >= known.count(columns[0])
-    names = ["FID", "IID"] if has_fid or (len(cells) > 2 and not known.may_fill(columns[0])) else ["IID"]
-    values = columns[len(names) :]
-    return replace(unnamed, names=[*names, *(f"{stem}{i + 1}" if any(own) else "" for i, own in enumerate(values))])
+    return first if is_headed else _with_plinks_names(first, known, stem)
 
 
 def _is_row(cells: Sequence[str], known: KnownIds) -> bool:
     """Whether these are data. A header's names may be numbers too, as UK Biobank's are, but not its first."""
-    if not cells[0] or cells[0].lower() == "fid" or is_named_like_ids(cells[0]):
+    if len(cells) < 2 or not cells[0] or cells[0].lower() == "fid" or is_named_like_ids(cells[0]):
         return False
-    if any(cell in known and (i == 0 or not cell.isdecimal()) for i, cell in enumerate(cells[:2])):
+    if cells[0] in known or (cells[1] in known and not cells[1].isdecimal()):
         return True
     is_value = (cell.lower() in MISSING or re.fullmatch(r"[-+\d.,eE]*\d", cell) for cell in cells[2:] or cells[1:])
-    return all(is_value) and any(re.search(r"\d", cell) for cell in cells[: min(2, len(cells) - 1)])
+    return all(is_value) and any(map(known.could_hold, cells[: min(2, len(cells) - 1)]))
+
+
+def _with_plinks_names(first: Layout, known: KnownIds, stem: str) -> Layout:
+    """For a table whose `first` row is of data, after the IID or the FID and IID."""
+    width = len(first.names)
+    unnamed = replace(first, names=[""] * width, start=first.start - 1)
+    if any(not is_blank(line) and line[0] != "#" for line in islice(lines_of(first.path), unnamed.start)):
+        raise GwasError(f"{first.path}, line {first.start}: {width} columns, but the header above has another number")
+    columns = list(Table(unnamed).first_rows(FIRST_ROWS).values())
+    left, right = columns[:2]
+    is_right_ids = (
+        known.may_fill(right) and len(set(right)) == len(right) and 2 * known.count(right) >= known.count(left)
+    )
+    names = ["FID", "IID"] if width > 2 and (is_right_ids or not known.may_fill(left)) else ["IID"]
+    if len(names) == 1 and not known.could_hold(left[0]):
+        return first  # a header after all, with numbers for names
+    values = columns[len(names) :]
+    return replace(unnamed, names=[*names, *(f"{stem}{i + 1}" if any(own) else "" for i, own in enumerate(values))])

@@ -90,6 +90,8 @@ class Samples:
 
 def _restored(ours: list[str], theirs: list[str]) -> tuple[list[str], list[str]]:
     """With whole numbers for the IDs such as 1e+05 that the other list lacks."""
+    if not ids.has_floats(ours + theirs):
+        return ours, theirs
     shared = set(ours).intersection(theirs)
     first, second = ([name if name in shared else ids.restored(name) for name in names] for names in (ours, theirs))
     return first, second

@@ -15,13 +15,15 @@ import pyarrow.csv
 from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.tables import numbers
 from gwas_mpi.io.tables.headers import find_layout
-from gwas_mpi.io.tables.layout import Layout
+from gwas_mpi.io.tables.layout import Layout, split
 from gwas_mpi.io.tables.text import UNDECODED, first_unparsed
 
 MISSING = ("", ".", "na", "nan", "n/a", "#n/a", "#na", "<na>")
 """In lower case, as R, pandas, PLINK and spreadsheets write it."""
 _RUN_CHARACTERS = 2**21
 """Of rows that are parsed at a time."""
+_RUNS_JOINED = 16
+"""A wide table's run has few rows, and apart they would take more memory than their cells."""
 
 
 class Table:
@@ -55,27 +57,33 @@ class Table:
         counts = Counter(self._layout.names)
         if repeated := [name for name in names if counts[name] > 1]:
             raise GwasError(f"{self.path}: more than one column is named {few(repeated)}")
-        runs = list(self._runs([self._place[name] for name in names]))
-        if not runs and not self._may_be_empty:
+        runs = self._runs([self._place[name] for name in names])
+        parts = []
+        while some := list(islice(runs, _RUNS_JOINED)):
+            parts.append(pa.concat_tables(some).combine_chunks())
+        if not parts and not self._may_be_empty:
             raise GwasError(f"{self.path}: there are no rows below the header")
-        self.line_numbers = np.concatenate([self.line_numbers[:0], *(lines for lines, _ in runs)])
         for i, name in enumerate(names):
-            self._cells[name] = pa.chunked_array([chunk for _, run in runs for chunk in run[i].chunks], pa.string())
+            self._cells[name] = pa.chunked_array([chunk for part in parts for chunk in part[i].chunks], pa.string())
+        if parts:
+            self.line_numbers = np.concatenate([part["line"].to_numpy() for part in parts])
 
     def first_rows(self, count: int, names: Sequence[str] | None = None) -> dict[str, list[str]]:
         """Of these columns or of all, with a name such as `column 1` for one without. A wide table gives fewer."""
         names = list(self._place if names is None else dict.fromkeys(names))
-        run = next(self._runs([self._place[name] for name in names], count), None)
-        return {name: [cell.strip() for cell in run[1][i].to_pylist()] if run else [] for i, name in enumerate(names)}
+        places = [self._place[name] for name in names]
+        run = next(_in_runs(islice(self._layout.rows(places), count)), [])
+        rows = [split(line, self._layout.separator) for _, line in run]
+        return {name: [row[i].strip() for row in rows if i < len(row)] for name, i in zip(names, places, strict=True)}
 
-    def _runs(self, places: list[int], n_rows: int | None = None) -> Iterator[tuple[np.ndarray, pa.Table]]:
-        """The line numbers and these columns of some rows at a time."""
+    def _runs(self, places: list[int]) -> Iterator[pa.Table]:
+        """These columns of some rows at a time, and then their `line`."""
         keys = [str(place) for place in places]
         all_keys = [str(place) for place in range(len(self._layout.names))]
         reading = pyarrow.csv.ReadOptions(column_names=all_keys, use_threads=False, block_size=2**30)
         parsing = pyarrow.csv.ParseOptions(delimiter=self._layout.separator)
         converting = pyarrow.csv.ConvertOptions(include_columns=keys, column_types=dict.fromkeys(keys, pa.string()))
-        for run in _in_runs(islice(self._layout.rows(places), n_rows)):
+        for run in _in_runs(self._layout.rows(places)):
             lines, rows = zip(*run, strict=True)
             where = f"{self.path}, lines {lines[0]} to {lines[-1]}"
             try:
@@ -86,7 +94,7 @@ class Table:
                 raise GwasError(f"{where}: {str(error).splitlines()[0][:200]}") from error
             if len(table) != len(rows):
                 raise GwasError(f"{where}: a quotation mark is opened but not closed")
-            yield np.array(lines), table
+            yield table.append_column("line", pa.array(lines))
 
     def trimmed(self, name: str) -> pa.Array:
         """A column in which nothing stands for a missing value."""
@@ -102,8 +110,8 @@ class Table:
         spellings = pa.array([*MISSING, *(code.lower() for code in missing)])
         return pc.if_else(pc.is_in(pc.utf8_lower(cells), spellings), None, cells)
 
-    def numbers(self, name: str, missing: Sequence[str] = ()) -> np.ndarray:
-        """A column as float64, with NaN for a missing value."""
+    def numbers(self, name: str, missing: Sequence[str] = (), if_words: str = "") -> np.ndarray:
+        """A column as float64, with NaN for a missing value. `if_words` is further advice for one that has some."""
         original = cells = self.text(name, missing)
         delimiter = self._layout.delimiter
         if (row := numbers.ambiguous_cell(cells, delimiter)) is not None:
@@ -124,7 +132,7 @@ class Table:
             codes = [float(code) for code in missing if re.fullmatch(r"-?\d+(\.\d*)?", code)]
             return np.where(np.isin(values, codes), np.nan, values)
         cell = original[row].as_py()
-        remedy = f"pass --missing='{name}:{cell}', or write NA, if it is missing"
+        remedy = f"pass --missing='{name}:{cell}', or write NA, if it is missing{if_words}"
         if re.fullmatch(r"[-+\d.,% ]*\d[.,%]*", cell):
             remedy = "write the whole column with decimal points, and no thousands separator or percent sign"
         raise GwasError(f"{self.path}, line {self.line_numbers[row]}: {name} is {cell!r}, not a number; {remedy}")
