@@ -70,7 +70,8 @@ def main():
     folders = {case: prepare(options.work.resolve(), CASES[case][0]) for case in options.cases}
     print("| Case | Traits | Variants | Loci | Seconds | Peak MB | Page MB | Seconds to open |\n" + "|---" * 8 + "|")
     for case, out in {} if options.prepare else folders.items():
-        command = [sys.executable, "-m", "gwas_mpi", "report", "--out", out, "--quiet", "--threads", "1"]
+        command = [sys.executable, "-m", "gwas_mpi", "report", "--out", out, "--quiet"]
+        command += ["--threads", "1"] * ("--threads" not in CASES[case][1])
         start = time.perf_counter()
         done = subprocess.run(["time", "-f", "%M", *command, *CASES[case][1]], check=True, stderr=subprocess.PIPE)
         seconds, table = time.perf_counter() - start, read_table(out / "report.tsv")

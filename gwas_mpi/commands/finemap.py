@@ -107,7 +107,7 @@ class FinemapStep:
         self._check_memory()
         self._tables = writing.file_names(names, credible_sets.SUFFIX)
         self._sets = writing.file_names(names, credible_sets.SETS_SUFFIX)
-        inputs = [*dataset.paths, *filter(None, (sources.pheno, sources.covar, model.path if model else None))]
+        inputs = [*dataset.paths, *sources.paths, *([model.path] if model else [])]
         loci_of_hits: list[object] = [(locus.trait, locus.region) for locus in self._loci] if hits else []
         if hits and hits.min_info:
             loci_of_hits.append(hits.min_info)

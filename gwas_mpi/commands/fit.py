@@ -21,7 +21,8 @@ from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results import model_file, pgs, summaries, writing
 from gwas_mpi.io.results.record import counts_of, failures_of
-from gwas_mpi.io.tables.relatives import read_kinship
+from gwas_mpi.io.tables.lists import read_sample_list
+from gwas_mpi.io.tables.relatives import kinship_files, read_kinship
 from gwas_mpi.mixed.cavi import CoordinateAscent
 from gwas_mpi.mixed.ess import unrelated_samples, without_reference
 from gwas_mpi.mixed.fit import GroupFitter, TraitFit
@@ -39,13 +40,13 @@ from gwas_mpi.mixed.selection import (
     select_variants,
 )
 from gwas_mpi.mixed.svi import StochasticAscent
+from gwas_mpi.options.base import each
 from gwas_mpi.options.common import Filters, Genotypes, Tables
 from gwas_mpi.options.gwas import Fitting
 from gwas_mpi.parallel.threads import in_background
 from gwas_mpi.runtime.session import Session
 from gwas_mpi.runtime.snapshots import StoredCheckpoints
 from gwas_mpi.study.dataset import Dataset
-from gwas_mpi.study.filters import read_sample_list
 from gwas_mpi.study.loading import GenotypeLoader
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,7 @@ class FitStep:
             log.info("The model takes each dosage at its nearest hard call")
         self._weight_files = writing.file_names(list(dataset.families), pgs.SUFFIX)
         outputs = [model_file.NAME, *summaries.NAMES, *self._weight_files.values()]
-        inputs = [*dataset.paths, *filter(None, (tables.pheno, tables.covar, options.kinship, options.unrelated))]
+        inputs = [*dataset.paths, *tables.paths, *kinship_files(options.kinship), *each(options.unrelated)]
         self.identity = session.claim(outputs, inputs, tables, filters, options, session.seed, *files.settings)
 
     def run(self) -> FitResult:

@@ -7,7 +7,7 @@ from pathlib import Path
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.results import model_file
 from gwas_mpi.io.results.associations import association_files
-from gwas_mpi.io.results.findings import association_record, given_path
+from gwas_mpi.io.results.findings import association_record, given_path, given_paths
 from gwas_mpi.options.base import flag
 from gwas_mpi.options.common import Filters
 from gwas_mpi.options.finemapping import Regions
@@ -34,13 +34,15 @@ class Hits:
         """Each list of samples or variants that `own` lacks is the one that the hits were tested with."""
         inherited = {}
         for name in (field.name for field in fields(own)):
-            path = given_path(self._record, name)
-            if getattr(own, name) or not path:
-                continue
-            if not path.is_file():
-                raise GwasError(f"--hits was tested with {flag(name)} {path}, which is gone; give {flag(name)} again")
-            log.info("Taking %s %s from --hits", flag(name), path)
-            inherited[name] = path.resolve()
+            paths = [] if getattr(own, name) else given_paths(self._record, name)
+            for path in paths:
+                if not path.is_file():
+                    raise GwasError(
+                        f"--hits was tested with {flag(name)} {path}, which is gone; give {flag(name)} again"
+                    )
+                log.info("Taking %s %s from --hits", flag(name), path)
+            if paths:
+                inherited[name] = tuple(path.resolve() for path in paths)
         return replace(own, **inherited)
 
     def inherit_limits(self, own: Regions) -> Regions:

@@ -18,6 +18,7 @@ from gwas_mpi.io.results import pgs, writing
 from gwas_mpi.io.results.matching import AlleleMatcher
 from gwas_mpi.io.results.model_file import ModelReader
 from gwas_mpi.io.results.reading import read_table
+from gwas_mpi.options.base import whole_names
 from gwas_mpi.options.common import Genotypes
 from gwas_mpi.options.gwas import Scoring
 from gwas_mpi.parallel.threads import in_threads
@@ -86,9 +87,10 @@ def _weight_files(options: Scoring) -> dict[str, Path]:
     paths = dict(listed)
     if len(paths) < len(set(listed)) or paths.keys() & {"FID", "IID"}:
         raise GwasError("the score files' names become columns, so they must differ from each other, FID and IID")
-    if absent := [trait for trait in options.traits if trait not in paths]:
+    traits = whole_names(options.traits, paths)
+    if absent := [trait for trait in traits if trait not in paths]:
         raise GwasError(f"--traits: there are no weights for {few(absent)}, but for {few(list(paths), 20)}")
-    paths = {trait: paths[trait] for trait in options.traits or paths}
+    paths = {trait: paths[trait] for trait in traits or paths}
     if absent := [str(path) for path in paths.values() if not path.is_file()]:
         raise GwasError(f"{few(absent)}: no such file")
     return paths

@@ -18,7 +18,7 @@ from gwas_mpi.commands.base import Call, command
 from gwas_mpi.commands.slurm_memory import Sizes
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.genotypes.files import GenotypeFiles
-from gwas_mpi.options.base import Files, Options, flag
+from gwas_mpi.options.base import Files, Options, Paths, each, flag
 from gwas_mpi.shipped import shipped_text
 from gwas_mpi.study.dataset import Dataset
 
@@ -142,6 +142,8 @@ def _arguments(group: Options) -> Iterator[str]:
         elif item.type == Files:
             here = str(Path.cwd())
             yield from (f"{flag(item.name)}={Path(glob.escape(here) if glob.has_magic(n) else here, n)}" for n in value)
+        elif item.type == Paths:
+            yield from (f"{flag(item.name)}={path.absolute()}" for path in each(value))
         elif isinstance(value, tuple):
             yield f"{flag(item.name)}={','.join(value)}"
         else:

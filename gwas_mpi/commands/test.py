@@ -50,7 +50,7 @@ def test(session: Session, source: Genotypes, given: TestedModel, filters: Filte
     dataset = Dataset(session, GenotypeFiles.of(source), filters, testing.weights)
     model = ModelReader(given.model) if given.model else None
     dataset.choose_traits(given, model)
-    inputs = [model.path] if model else [path for path in (given.pheno, given.covar) if path]
+    inputs = [model.path] if model else given.paths
     session.note_inputs(inputs)
     identity = model.identity if model else fingerprint(inputs, given)
     named = list(model.families if model else dataset.families)

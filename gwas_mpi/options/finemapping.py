@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gwas_mpi.limits import MAX_LAYERS, MAX_WIDTH
-from gwas_mpi.options.base import Command, Numbers, Options, option
+from gwas_mpi.options.base import Command, Numbers, Options, Paths, option
 from gwas_mpi.options.common import Common, Filters, Genotypes, Splitting, Tables
 
 MAX_EFFECTS = 100
@@ -12,8 +12,8 @@ MAX_EFFECTS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Sources(Tables):
-    pheno: Path | None = option(  # type: ignore[assignment]
-        "A table of traits, with a header that names an IID column. Default: the model's traits and covariates.", None
+    pheno: Paths = option(
+        "A table of traits, with a column of sample IDs. Default: the model's traits and covariates.", None
     )
     model: Path | None = option(
         "The output of `fit`, to adjust for its LOCO prediction. Default: that of --hits.", None
@@ -21,10 +21,9 @@ class Sources(Tables):
     no_model: bool = option("Do not use the model of --hits.", False)
 
     def rules(self) -> list[tuple[bool, str]]:
-        of_tables = (self.covar, self.categorical, self.quantitative, self.binary, self.missing, self.inverse_normal)
         return [
             (not (self.model and self.no_model), "give --model or --no-model, not both"),
-            (bool(self.pheno) or not any(of_tables), "--covar and the options that describe tables need --pheno"),
+            (bool(self.pheno) or not self.flags_of_tables, "--covar and the options that describe tables need --pheno"),
         ]
 
 

@@ -1,9 +1,9 @@
 """The commands of the mixed model."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
-from gwas_mpi.options.base import Command, Files, Names, Options, flag, option
+from gwas_mpi.options.base import Command, Files, Names, Options, Paths, option
 from gwas_mpi.options.common import Common, Filters, Genotypes, Splitting, Tables
 
 
@@ -34,11 +34,11 @@ class TestedModel(Tables):
 
     model: Path | None = option("The output folder of `fit`, or its model.h5.", None)
     no_model: bool = option("Plain regression of --pheno on --covar, which is wrong for relatives.", False)
-    pheno: Path | None = option("With --no-model: a table of traits.", None)  # type: ignore[assignment]
+    pheno: Paths = option("With --no-model: a table of traits. May be repeated.", None)
     traits: Names = option("The traits to test, as A,B. Default: all.", ())
 
     def rules(self) -> list[tuple[bool, str]]:
-        given = [flag(f.name) for f in fields(Tables) if f.name != "traits" and getattr(self, f.name)]
+        given = self.flags_of_tables
         return [
             (bool(self.model) != self.no_model, "give either --model, or --no-model with --pheno"),
             (not self.no_model or bool(self.pheno), "--no-model needs --pheno"),

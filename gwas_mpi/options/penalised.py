@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 
-from gwas_mpi.options.base import Command, Numbers, Options, option
+from gwas_mpi.options.base import Command, Numbers, Options, Paths, option
 from gwas_mpi.options.common import Common, Filters, Genotypes, Splitting, Tables
 
 MAX_ACTIVE = 5_000
@@ -123,15 +123,14 @@ class Resampling(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class TablesOrModel(Tables):
-    pheno: Path | None = option("A table of traits, with a header that names an IID column.", None)  # type: ignore[assignment]
+    pheno: Paths = option("A table of traits, with a column of sample IDs. May be repeated.", None)
     model: Path | None = option("Instead, the output folder of `fit`: permutes what its LOCO predictions leave.", None)
 
     def rules(self) -> list[tuple[bool, str]]:
-        about_tables = (self.pheno, self.covar, self.categorical, self.quantitative, self.binary, self.inverse_normal)
         return [
             (bool(self.pheno or self.model), "give --pheno or --model"),
             (
-                not (self.model and any(about_tables)),
+                not (self.model and set(self.flags_of_tables) - {"--missing"}),
                 "--model has its own traits and covariates; leave out --pheno, --covar and their options",
             ),
         ]

@@ -18,7 +18,7 @@ from gwas_mpi import __version__
 from gwas_mpi.core.records import Counted
 from gwas_mpi.io.results.record import counts_of
 from gwas_mpi.options import COMMANDS
-from gwas_mpi.options.base import Files, flag
+from gwas_mpi.options.base import Files, Paths, flag
 from gwas_mpi.reporting import attrition, words
 from gwas_mpi.reporting.chapter import Chapter, Note
 from gwas_mpi.reporting.drawing import Drawing
@@ -132,7 +132,7 @@ def _command_line(record: Mapping[str, Any]) -> str:
         value = tuple(value) if isinstance(value, list) else value
         if name in declared and name != "quiet" and value not in (declared[name].default, None):
             values = value if isinstance(value, tuple) else (value,)
-            if isinstance(value, tuple) and declared[name].type != Files:  # each file repeats the flag
+            if isinstance(value, tuple) and declared[name].type not in (Files, Paths):  # each file repeats the flag
                 values = (",".join(map(str, value)),)
             parts += [flag(name) if one is True else f"{flag(name)} {shlex.quote(str(one))}" for one in values]
     return " ".join(parts)

@@ -13,7 +13,7 @@ from gwas_mpi.errors import GwasError, StoppedError
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.genotypes.subset import SampleSubset
 from gwas_mpi.io.results import model_file
-from gwas_mpi.io.results.findings import Findings, Record, model_folder, working_folder
+from gwas_mpi.io.results.findings import Findings, Record, given_paths, model_folder, working_folder
 from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.io.tables.samples import Samples
 from gwas_mpi.io.tables.variants import PLACE
@@ -159,9 +159,8 @@ class Phenotypes:
             if samples:
                 self.analysed = np.flatnonzero(np.any([group.has_sample for group in groups], axis=0))
         elif record and samples and options.get("pheno"):
-            base = working_folder(record) or Path()
-            given = {item.name: options[item.name] for item in fields(Tables)}
-            given |= {name: base / given[name] for name in ("pheno", "covar") if given[name]}
+            given = {item.name: options[item.name] for item in fields(Tables) if item.name in options}
+            given |= {name: given_paths(record, name) for name in ("pheno", "covar")}
             self._study = read_study(samples, Tables(**given))
 
     def _group(self, index: int) -> model_file.StoredGroup:

@@ -13,6 +13,7 @@ from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results import writing
 from gwas_mpi.io.results.associations import LEADING
 from gwas_mpi.io.results.findings import Findings, read_findings
+from gwas_mpi.options.base import whole_names
 from gwas_mpi.options.reporting import FIGURE_KINDS, Reporting
 from gwas_mpi.reporting import words
 from gwas_mpi.reporting.chapter import Chapter, Note
@@ -72,9 +73,10 @@ class ReportWriter:
         folders = list(dict.fromkeys(map(Path, options.results))) or [session.output.path]
         findings = read_findings(folders, session.record)
         by_name = {trait.name: trait for trait in findings.traits}
-        if absent := [name for name in options.traits if name not in by_name]:
+        names = whole_names(options.traits, by_name)
+        if absent := [name for name in names if name not in by_name]:
             raise GwasError(f"--traits: there are no results for {few(absent)}; there are for {few([*by_name], 20)}")
-        self._traits = [by_name[name] for name in dict.fromkeys(options.traits or by_name)]
+        self._traits = [by_name[name] for name in dict.fromkeys(names or by_name)]
         self._stems = writing.file_names(list(by_name), "")
         self._notes = list(of_records(findings.records))
         self._context = context = self._find_context(findings, folders, files)

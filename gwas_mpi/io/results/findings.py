@@ -12,6 +12,7 @@ from gwas_mpi.io.results.associations import LAYOUTS
 from gwas_mpi.io.results.reading import read_rows
 from gwas_mpi.io.results.record import failures_of, read_record
 from gwas_mpi.io.tables.chromosomes import natural_order
+from gwas_mpi.options.base import Paths, convert, each
 
 Record = dict[str, Any]
 """One command's entries in run.json, and `folder`: where that file is."""
@@ -119,6 +120,11 @@ def given_path(record: Record, option: str) -> Path | None:
     """The file or folder that a command was given for an option, wherever the command was run from."""
     name = record["options"].get(option)
     return (working_folder(record) or Path()) / name if name else None
+
+
+def given_paths(record: Record, option: str) -> list[Path]:
+    """The same for an option that may be repeated."""
+    return [(working_folder(record) or Path()) / path for path in each(convert(record["options"].get(option), Paths))]
 
 
 def model_folder(record: Record) -> Path | None:

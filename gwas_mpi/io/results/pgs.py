@@ -19,8 +19,9 @@ def write_weights(path: Path, variants: writing.RowWriter, effects: np.ndarray) 
 
 def read_weights(path: Path) -> tuple[Variants, np.ndarray]:
     """The variants, with the effect allele as ALT, and their weights."""
-    table = Table(path, ("effect_allele",))
+    table = Table.headed(path, ("effect_allele",))
     table.require([*writing.VARIANT_COLUMNS, "beta", "rsid"], "a score file needs the columns that `fit` writes")
+    table.load(name for name in (*writing.VARIANT_COLUMNS, "beta", "rsid", "lambda") if name in table.names)
     if "lambda" in table.names and len(set(table.labels("lambda"))) > 1:
         raise GwasError(f"{path} holds a whole lasso path; give the chosen model, which ends in .lasso{SUFFIX}")
     names = ("chromosome", "rsid", "effect_allele", "other_allele")
