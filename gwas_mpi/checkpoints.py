@@ -1,5 +1,8 @@
 """How a method keeps its work against being killed, without knowing where; and how SIGTERM reaches it."""
 
+import os
+import signal
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,12 +12,18 @@ from gwas_mpi.errors import StoppedError
 
 Arrays = dict[str, Any]
 """NumPy arrays by name. What is saved may also be a number, or a list of numbers or of strings."""
+_ECHO = 1.0
+"""Seconds within which a second signal is the first again, sent to both the process and its group."""
+_GRACE = 20.0
+"""Seconds to reach a safe point. SLURM kills a job 30 seconds after its signal."""
 
 
 @dataclass
 class _Signal:
     deferred: bool = False
+    """Within `Checkpoints.loop`, where a signal waits for the next snapshot."""
     waiting: bool = False
+    time: float = 0.0
 
 
 SIGNAL = _Signal()
@@ -22,10 +31,31 @@ SIGNAL = _Signal()
 
 
 def on_sigterm(*_: object) -> None:
-    """A signal handler. Within `Checkpoints.loop` the first signal waits for the next snapshot."""
-    if not SIGNAL.deferred or SIGNAL.waiting:
+    """A signal handler. It raises nothing, since the code that it interrupts may swallow an error, or crash on one.
+
+    A second signal ends the process at once.
+    """
+    if not SIGNAL.waiting:
+        SIGNAL.waiting = True
+        SIGNAL.time = time.monotonic()
+        signal.signal(signal.SIGALRM, _leave)
+        signal.setitimer(signal.ITIMER_REAL, _GRACE, _GRACE)
+    elif time.monotonic() - SIGNAL.time > _ECHO:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _leave(*_: object) -> None:
+    """From work that has no safe point in sight, as a read that blocks. Checkpoints and results survive any kill."""
+    if not SIGNAL.deferred:
+        os.write(2, f"gwas-mpi: error: {StoppedError()}\n".encode())
+        os._exit(1)
+
+
+def stop_if_asked() -> None:
+    """Marks a point at which it is safe to stop."""
+    if SIGNAL.waiting and not SIGNAL.deferred:
         raise StoppedError
-    SIGNAL.waiting = True
 
 
 class Loop:

@@ -17,6 +17,8 @@ import numba
 from numba.core import caching
 from numba.core.runtime import rtsys
 
+from gwas_mpi.checkpoints import stop_if_asked
+
 log = logging.getLogger(__name__)
 
 
@@ -49,6 +51,7 @@ class _Cache(caching.FunctionCache):
         try:
             data = self._cache_file._load_data(self._name_of(signature, context.codegen()))
         except Exception:  # absent, or cut short by a crash; either way it is compiled again
+            stop_if_asked()  # compiling them all takes minutes
             _announce()
             return None
         rtsys.initialize(context)  # all that loaded code needs; the compiler's tables would take 0.3 s

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gwas_mpi.checkpoints import stop_if_asked
+
 log = logging.getLogger(__name__)
 _LINE_INTERVAL = 30.0
 """Seconds between log lines within a stage: enough to show that a job lives, without flooding its log."""
 
 
 class Progress:
-    """Times the stages of a run. Stages do not nest."""
+    """Times the stages of a run. Stages do not nest. SIGTERM takes effect as one begins or advances."""
 
     def __init__(self, bars: bool = False) -> None:
         self.seconds: dict[str, float] = {}
@@ -24,6 +26,7 @@ class Progress:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        stop_if_asked()
         start = time.perf_counter()
         self._name = name
         self._last_line = start
@@ -46,6 +49,7 @@ class Progress:
 
     def update(self, done: float, total: float) -> None:
         """Says how far the current stage has come."""
+        stop_if_asked()
         if self._display:
             self._display.update(self._display.task_ids[0], completed=done, total=total)
         if time.perf_counter() - self._last_line > _LINE_INTERVAL:

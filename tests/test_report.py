@@ -193,7 +193,7 @@ def test_a_new_report_replaces_the_last_and_nothing_else(folder, tmp_path):
     assert {path.name for path in (folder / "figures").iterdir()} == {"mine.svg", "Y2.manhattan.svg", "Y2.qq.svg"}
     assert list(second.traits) == ["Y2"]
     (folder / "figures/Y1.qq.svg").write_text("mine too")
-    with pytest.raises(GwasError, match=r"figures/Y1\.qq\.svg.*--overwrite"):
+    with pytest.raises(GwasError, match=r"figures/Y1\.qq\.svg, which its run\.json does not list"):
         report(out=folder)
     assert (folder / "figures/Y1.qq.svg").read_text() == "mine too"
     with pytest.raises(GwasError, match="nowhere holds no results"):

@@ -1,7 +1,6 @@
 """Runs that are killed, and arrays of tasks."""
 
 import gzip
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -121,13 +120,8 @@ def test_tasks_of_step_two_merge_to_the_whole(small, small_run, tmp_path, monkey
         assert gwas_mpi.test(**inputs, out="a", task=f"{task}/7").tables == {}
     with pytest.raises(GwasError, match=r"2 of 7 tasks have not finished: 3, 6; run each again, as --task 3/7"):
         gwas_mpi.merge(out="a", **CPU)
-    with monkeypatch.context() as patch:
-        for name, value in {"MIN": 0, "MAX": 6, "COUNT": 7}.items():
-            patch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
-        for number in (2, 5):
-            patch.setenv("SLURM_ARRAY_TASK_ID", str(number))
-            gwas_mpi.test(**inputs, out="b")
-        assert gwas_mpi.test(**inputs, out="own", chr=2).tables
+    for task in (3, 6):
+        gwas_mpi.test(**inputs, out="b", task=f"{task}/7")
     gwas_mpi.test(**inputs, out="other", task="3/7", min_mac=5)
     with pytest.raises(GwasError, match="parts are of 2 different runs"):
         gwas_mpi.merge(out="a", parts=["a", "b", "other"], **CPU)
@@ -138,7 +132,7 @@ def test_tasks_of_step_two_merge_to_the_whole(small, small_run, tmp_path, monkey
     )  # nothing is tested again
     merged = gwas_mpi.merge(out="../all", parts=["../a", "."], **CPU)
     assert all(text(merged.tables[trait]) == text(path) for trait, path in small_run.tables.items())
-    os.utime(geno)
+    Path(geno).write_bytes(Path(geno).read_bytes()[:-1] + b"\xaa")
     with pytest.raises(GwasError, match=r"cohort\.bed: changed or gone"):
         gwas_mpi.merge(out="../again", parts=["../a", "."], **CPU)
 

@@ -11,7 +11,8 @@ from gwas_mpi.commands.signatures import document
 from gwas_mpi.options import FUNCTIONS
 from gwas_mpi.options.base import Options
 from gwas_mpi.options.common import Common, Splitting
-from gwas_mpi.runtime.session import Session, open_session
+from gwas_mpi.runtime.opening import open_session
+from gwas_mpi.runtime.session import Session
 from gwas_mpi.study.in_memory import as_files
 
 T = TypeVar("T")

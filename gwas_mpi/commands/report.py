@@ -7,24 +7,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gwas_mpi.commands.base import Call, command
-from gwas_mpi.errors import GwasError, StoppedError, few
+from gwas_mpi.errors import GwasError, StoppedError
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results.findings import holds_results
 from gwas_mpi.io.results.reading import read_table
 from gwas_mpi.options.common import Common
 from gwas_mpi.options.reporting import LdGenotypes, Reporting
 from gwas_mpi.parallel import Ranks
-from gwas_mpi.reporting.writer import (
-    FIGURES,
-    LOCI,
-    NAMES,
-    PAGE,
-    STEP,
-    ReportWriter,
-    TraitReport,
-    reason_for,
-    summarise,
-)
+from gwas_mpi.reporting.traits import reason_for
+from gwas_mpi.reporting.warnings import log_warnings
+from gwas_mpi.reporting.writer import FIGURES, LOCI, NAMES, PAGE, ReportWriter, TraitReport, summarise
+from gwas_mpi.runtime.full_disk import naming_the_file
+from gwas_mpi.runtime.lineage import REPORT
 from gwas_mpi.runtime.session import Session
 
 log = logging.getLogger(__name__)
@@ -58,8 +52,6 @@ def report(call: Call, own: Reporting, source: LdGenotypes, common: Common) -> R
 
 def report_on_run(session: Session, files: GenotypeFiles) -> Path | None:
     """Collective: the default report on a command's output folder. A failure is a warning, and gives None."""
-    if session.task.count > 1:
-        return None
     try:
         return _write_report(session, Reporting(), files).page
     except (GwasError, OSError) as error:
@@ -87,20 +79,18 @@ def _all_or_none(ranks: Ranks, work: Callable[[], T]) -> T:
 
 def _write_report(session: Session, options: Reporting, files: GenotypeFiles | None) -> ReportResult:
     ranks, output = session.ranks, session.output
-    output.claim(NAMES, STEP)
-    with session.progress.stage("Making the report"), output.staging(STEP) as folder:
-        writer = _all_or_none(ranks, lambda: ReportWriter(session, options, files, folder))
-        own = _all_or_none(ranks, writer.write_chapters)
+
+    def all_or_none(work: Callable[[], T]) -> T:
+        return _all_or_none(ranks, naming_the_file(folder, shown_in=output.path)(work))
+
+    output.claim(NAMES, REPORT)
+    with session.progress.stage("Making the report"), output.staging(REPORT, subfolder=FIGURES) as folder:
+        writer = all_or_none(lambda: ReportWriter(session, options, files, folder))
+        own = all_or_none(writer.write_chapters)
         chapters = [chapter for theirs in ranks.allgather(own) for chapter in theirs]
-        _all_or_none(ranks, lambda: writer.write_whole(chapters) if ranks.rank == 0 else None)
+        log_warnings(chapters)
+        all_or_none(lambda: writer.write_whole(chapters) if ranks.rank == 0 else None)
         names = ranks.on_first(lambda: sorted(f"{FIGURES}/{path.name}" for path in (folder / FIGURES).iterdir()))
-        output.claim(names, STEP)
-        _all_or_none(ranks, lambda: writer.replace_figures(names) if ranks.rank == 0 else None)
-    for chapter in chapters:
-        for problem in chapter.problems:
-            log.warning("%s: %s", chapter.name, problem)
-    if flagged := [chapter.name for chapter in chapters if chapter.n_warnings]:
-        log.info("The report has warnings about %s", few(flagged))
     log.info("The report is %s", output.path / PAGE)
     failed = {chapter.name: chapter.problems[0] for chapter in chapters if chapter.problems}
     traits = {chapter.name: summarise(chapter) for chapter in chapters}

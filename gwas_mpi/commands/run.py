@@ -10,6 +10,7 @@ from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results.model_file import ModelReader
 from gwas_mpi.options.common import Filters, Genotypes, Tables
 from gwas_mpi.options.gwas import Fitting, Running, TestedModel, Testing
+from gwas_mpi.reporting.warnings import warn_without_a_report
 from gwas_mpi.runtime.session import Session
 from gwas_mpi.study.dataset import Dataset
 
@@ -49,7 +50,8 @@ def run(
         tables_written = second.run().tables
     result = RunResult(model=fitted.model, traits=fitted.traits, tables=tables_written, failed=session.failed)
     if running.no_report:
+        warn_without_a_report(session)
         return result
-    from gwas_mpi.commands.report import report_on_run  # the report's modules take long to load
+    from gwas_mpi.commands.report import report_on_run  # the page's modules take long to load
 
     return replace(result, report=report_on_run(session, tested_files))

@@ -21,7 +21,7 @@ from gwas_mpi.options.common import Filters, Genotypes
 from gwas_mpi.options.gwas import TestedModel, Testing
 from gwas_mpi.parallel.threads import in_threads, map_on_host
 from gwas_mpi.runtime.checkpoint_log import CheckpointLog
-from gwas_mpi.runtime.output import fingerprint
+from gwas_mpi.runtime.fingerprints import Recipe, fingerprint
 from gwas_mpi.runtime.session import Session
 from gwas_mpi.study.dataset import Dataset
 from gwas_mpi.study.groups import TraitGroup
@@ -51,8 +51,8 @@ def test(session: Session, source: Genotypes, given: TestedModel, filters: Filte
     model = ModelReader(given.model) if given.model else None
     dataset.choose_traits(given, model)
     inputs = [model.path] if model else [path for path in (given.pheno, given.covar) if path]
-    session.note_inputs(inputs)
-    identity = model.identity if model else fingerprint(inputs, given)
+    recipe = session.recipe(inputs, given)
+    identity = model.identity if model else recipe
     named = list(model.families if model else dataset.families)
     return TestStep(dataset, filters, testing, identity, dataset.families, named).run()
 
@@ -65,20 +65,22 @@ class TestStep:
         dataset: Dataset,
         filters: Filters,
         options: Testing,
-        model_identity: str,
+        model_identity: str | Recipe,
         families: Mapping[str, Family],
         all_traits: Sequence[str],
     ) -> None:
         """`families` has the traits that may be tested. Their files' names differ from those of `all_traits`."""
         self._dataset = dataset
         self._session = session = dataset.session
+        if isinstance(model_identity, str):
+            session.record["model_identity"] = model_identity
         self._options = options
         self._layout = LAYOUTS[options.format](options.coding, options.genome_build)
         self._file_of = writing.file_names(all_traits, self._layout.suffix)
         if options.weights and (others := [trait for trait, family in families.items() if family is not GAUSSIAN]):
             raise GwasError(f"--weights is for quantitative traits; use --traits to leave out {few(others)}")
         inputs = [*dataset.paths, options.weights] if options.weights else dataset.paths
-        outputs = [self._file_of[trait] for trait in families]
+        outputs = {self._file_of[trait]: trait for trait in families}
         self._step = session.claim(outputs, inputs, model_identity, filters, options, *dataset.files.settings)
         with session.progress.stage("Listing variants"):
             self._chunks, self._counts = dataset.chunks(options, self._layout)
@@ -93,7 +95,7 @@ class TestStep:
             samples_left("samples tested", n_samples, "without any usable trait, or not in the tested genotypes"),
             variants_left("variants tested", sum(chunk.n_variants for chunk in self._chunks)),
         )
-        records = session.checkpoints(fingerprint([], self._step, list(dataset.families)))
+        records = session.checkpoints(fingerprint(self._step, list(dataset.families)))
         batches: list[list[TableMetadata]] = []
         with session.progress.stage("Testing variants"):
             for one_pass, batch_size in self._passes():

@@ -11,6 +11,7 @@ from gwas_mpi.options.gwas import Fitting, Running, Testing
 @dataclass(frozen=True, kw_only=True)
 class Merging(Options):
     parts: Files = option("The output folder of some tasks, if not --out. May be repeated.", ())
+    inputs: Files = option("A folder with inputs that the tasks read from copies. May be repeated.", (), added=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -13,12 +14,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gwas_mpi.errors import GwasError
+from gwas_mpi.parallel import launch
 
 T = TypeVar("T")
 _ARRAY_TAG = 1
 """Keeps the messages of `ring_shift_array` apart from those of `ring_shift`, whose tag is 0."""
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-"""In which Open MPI, MPICH and srun tell a process how many were launched."""
 _PIECE = 2**26
 """Entries in one message, so that its count and its bytes fit MPI's 32-bit integers."""
 _PATIENCE = 2
@@ -31,6 +31,11 @@ class Task:
 
     number: int = 1
     count: int = 1
+
+    @property
+    def name(self) -> str:
+        """In the names of its files."""
+        return f"task-{self.number}-of-{self.count}"
 
 
 def weighted_share(sizes: np.ndarray, index: int, count: int) -> range:
@@ -83,8 +88,16 @@ class Ranks:
         return value
 
     def on_first(self, function: Callable[[], T]) -> T:
-        """Calls `function` on the first rank alone, and gives every rank its result."""
-        return self.broadcast(function() if self.rank == 0 else None)  # type: ignore[return-value]
+        """Calls `function` on the first rank alone, and gives every rank its result or its GwasError."""
+        try:
+            result = function() if self.rank == 0 else None
+        except GwasError as error:
+            self.broadcast(error)
+            raise
+        result = self.broadcast(result)
+        if isinstance(result, GwasError):
+            raise result
+        return result  # type: ignore[return-value]
 
     def ring_shift(self, value: T) -> T:
         """Sends `value` to the next rank of a ring, and returns the previous rank's."""
@@ -175,29 +188,41 @@ def _has_mpich_extra() -> bool:
     return Path(sys.prefix, "lib/libmpi.so.12").exists()
 
 
-def mpi_library() -> str:
-    """Its name and version. Raises ImportError or RuntimeError if there is none."""
+def _library_version() -> str:
     import mpi4py
 
     if "mpi4py.MPI" not in sys.modules:
         mpi4py.rc.initialize = False  # one process outside a launcher needs no more than the name
     from mpi4py import MPI
 
-    first_line = MPI.Get_library_version().splitlines()[0]
-    name_and_version = first_line.split(",")[0]
+    return MPI.Get_library_version()
+
+
+def mpi_library() -> str:
+    """Its name and version. Raises ImportError or RuntimeError if there is none."""
+    name_and_version = _library_version().splitlines()[0].split(",")[0]
     return " ".join(name_and_version.split())
+
+
+def srun_plugin() -> str:
+    """The `srun --mpi` that starts the ranks of the MPI library. Raises as `mpi_library` does."""
+    version = _library_version()
+    if "CRAY MPICH" in version:
+        return "cray_shasta"
+    return "pmix" if "Open MPI" in version or re.search(r"--with-pmix|--with-pmi=pmix", version) else "pmi2"
 
 
 @functools.cache
 def world() -> Ranks:
     """All processes that the launcher started, or just this one."""
-    launched = next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
+    launched = launch.n_launched()
     if launched == 1:
         return Ranks()
     if "OMPI_COMM_WORLD_SIZE" in os.environ and "MPI4PY_LIBMPI" not in os.environ and _has_mpich_extra():
         os.environ["MPI4PY_LIBMPI"] = "libmpi.so.40"  # Open MPI's, rather than the mpich extra's
     try:
-        ranks = _MpiRanks()
+        with launch.giving_up_on_absent_ranks():
+            ranks = _MpiRanks()
     except (ImportError, RuntimeError) as error:
         raise GwasError(
             f"{launched} processes were launched, but no MPI library loads ({str(error).splitlines()[0]}); "
@@ -206,7 +231,8 @@ def world() -> Ranks:
     if ranks.size != launched:
         raise GwasError(
             f"{launched} processes were launched, but MPI sees {ranks.size}, so they would overwrite each other; "
-            "use the mpirun of the MPI library that mpi4py loads, or srun --mpi=pmi2"
+            f"use the mpirun of the MPI library that mpi4py loads, or srun --mpi={srun_plugin()}. "
+            + launch.how_to_run_alone()
         )
     return ranks
 

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import numba
 
+from gwas_mpi.checkpoints import stop_if_asked
+
 S = TypeVar("S")
 T = TypeVar("T")
 Submit = Callable[[Callable[[], object]], object]
@@ -30,7 +32,9 @@ def in_threads(jobs: Iterable[Callable[[], T]], n_jobs: int) -> Iterator[T]:
     # Numba's fallback for systems without OpenMP or TBB lets only one thread launch kernels.
     n_workers = 1 if numba.threading_layer() == "workqueue" else min(n_threads, n_jobs)
     if n_workers <= 1:
-        yield from (job() for job in jobs)
+        for job in jobs:
+            stop_if_asked()
+            yield job()
         return
 
     take_share_of_threads = partial(numba.set_num_threads, n_threads // n_workers)
@@ -39,6 +43,7 @@ def in_threads(jobs: Iterable[Callable[[], T]], n_jobs: int) -> Iterator[T]:
     most_taken = n_workers + n_workers // 2  # a few spare, so that workers go on while the oldest job is awaited
     try:
         for job in jobs:
+            stop_if_asked()
             running.append(pool.submit(job))
             if len(running) > most_taken:
                 yield running.popleft().result()

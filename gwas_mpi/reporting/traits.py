@@ -1,5 +1,6 @@
 """One trait's part of a report: its tables are read, and become figures, loci and notes."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,21 +8,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gwas_mpi.errors import few
+from gwas_mpi.errors import GwasError, StoppedError, few
 from gwas_mpi.io.results.findings import TraitFindings
 from gwas_mpi.io.results.reading import read_columns, read_rows
 from gwas_mpi.options.reporting import Reporting
 from gwas_mpi.reporting import diagnosis, genome_plots, selection_plots
 from gwas_mpi.reporting.chapter import Chapter, Note
 from gwas_mpi.reporting.diagnosis import HowTested
+from gwas_mpi.reporting.genotypes import GenotypeLdReference
 from gwas_mpi.reporting.loci import Loci, default_window, find_loci
 from gwas_mpi.reporting.locus_plots import locus_plot
 from gwas_mpi.reporting.regions import CredibleSet, choose_regions, credible_sets, genotype_means, region_r2
-from gwas_mpi.reporting.sources import GenotypeLdReference, Phenotype, Phenotypes, noting
+from gwas_mpi.reporting.sources import Phenotype, Phenotypes, noting
 from gwas_mpi.reporting.statistics import TAIL, Quantiles, by_frequency
 from gwas_mpi.reporting.track import Track
 from gwas_mpi.reporting.track_files import FREQUENCY, VARIANT, read_track, table_keys
 
+log = logging.getLogger(__name__)
 _P = "neg_log_10_p_value"
 _NUMBER = pa.float32()
 _LEAST_PLOT_WINDOW = 30_000
@@ -41,6 +44,24 @@ class Context:
     reference: GenotypeLdReference | None
     phenotypes: Phenotypes | None
     n_plots: int
+    only_notes: bool = False
+    """For the log of a run that makes no page: nothing is clumped or drawn."""
+
+
+def reason_for(error: Exception) -> str:
+    return str(error) if isinstance(error, GwasError | OSError) else f"unexpected {type(error).__name__}: {error}"
+
+
+def chapter_of(found: TraitFindings, context: Context) -> Chapter:
+    """A trait that cannot be shown costs only its own chapter."""
+    try:
+        return TraitReporter(found, context).chapter
+    except StoppedError:
+        raise
+    except Exception as error:
+        log.info("%s could not be shown", found.name, exc_info=True)
+        note = Note("This trait could not be shown.", reason_for(error), warns=True)
+        return Chapter(found.name, found.summary, notes=[note], problems=[note.text])
 
 
 class TraitReporter:
@@ -59,8 +80,11 @@ class TraitReporter:
         self._sets: list[CredibleSet] = []
         self._window = 0
         self._reference = context.reference
-        steps = (self._measure, self._associations, self._finemapping, self._regions)
-        for step in (*steps, self._lasso, self._stability, self._permutations, self._bootstrap):
+        steps = [self._measure, self._associations]
+        if not context.only_notes:
+            steps += [self._clump, self._finemapping, self._regions]
+            steps += [self._lasso, self._stability, self._permutations, self._bootstrap]
+        for step in steps:
             with noting(chapter.problems):
                 step()
         notes = [
@@ -70,7 +94,8 @@ class TraitReporter:
         chapter.notes = sorted([*notes, *chapter.notes], key=lambda note: not note.warns)
 
     def _measure(self) -> None:
-        self._phenotype = self._context.phenotypes.measure(self._name) if self._context.phenotypes else None
+        if phenotypes := self._context.phenotypes:
+            self._phenotype = phenotypes.measure(self._name, with_gain=not self._context.only_notes)
         if found := self._phenotype:
             self.chapter.summary = {"n": found.n, "n_cases": found.n_cases} | self.chapter.summary
             self.chapter.gain = found.gain
@@ -90,8 +115,9 @@ class TraitReporter:
         if "assoc" not in self._found.tables:
             return
         chapter = self.chapter
-        r2 = self._context.options.clump_r2
-        track = self._read_p_values(self._found.tables["assoc"], _numbers("beta", "standard_error", FREQUENCY))
+        self._track = track = self._read_p_values(
+            self._found.tables["assoc"], _numbers("beta", "standard_error", FREQUENCY)
+        )
         if track is None:
             chapter.notes.append(
                 Note("No variant has a result.", "Each is constant, or left out by a filter.", warns=True)
@@ -100,6 +126,13 @@ class TraitReporter:
         chapter.quantiles = Quantiles.of("All", track.value)
         chapter.classes = by_frequency(track)
         chapter.n_missing = track.n_missing
+
+    def _clump(self) -> None:
+        track = self._track
+        chapter = self.chapter
+        if track is None or chapter.quantiles is None:
+            return
+        r2 = self._context.options.clump_r2
         chapter.spans = genome_plots.spans_of(track)
         chapter.window = self._window
         chapter.best = track.describe(track.strongest(track.described)[:1])[0]
@@ -112,7 +145,6 @@ class TraitReporter:
             loci = find_loci(track, self._threshold, r2, self._window, reference=None)
         if self._context.reference and not loci.by_ld.all():
             chapter.notes.append(diagnosis.of_clumping(int((~loci.by_ld).sum()), len(loci.members), problems))
-        self._track = track
         self._loci = loci
         chapter.loci = track.describe(loci.leads)
         sizes = np.bincount(loci.locus, minlength=len(loci))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.errors import GwasError, StoppedError, few
+from gwas_mpi.errors import GwasError, few
 from gwas_mpi.io.genotypes.files import GenotypeFiles
 from gwas_mpi.io.results import writing
 from gwas_mpi.io.results.associations import LEADING
@@ -18,17 +18,16 @@ from gwas_mpi.reporting import words
 from gwas_mpi.reporting.chapter import Chapter, Note
 from gwas_mpi.reporting.diagnosis import HowTested, of_records
 from gwas_mpi.reporting.drawing import Drawing
+from gwas_mpi.reporting.genotypes import GenotypeLdReference, recorded_genotypes
 from gwas_mpi.reporting.page import Page
-from gwas_mpi.reporting.sources import GenotypeLdReference, Phenotypes, noting, recorded_genotypes
+from gwas_mpi.reporting.sources import Phenotypes, noting
 from gwas_mpi.reporting.svg import to_svg
-from gwas_mpi.reporting.traits import Context, TraitReporter
+from gwas_mpi.reporting.traits import Context, chapter_of
 from gwas_mpi.runtime.session import Session
 
 log = logging.getLogger(__name__)
 NAMES = PAGE, LOCI, SUMMARY = ("report.html", "loci.tsv", "report.tsv")
 FIGURES = "figures"
-STEP = "report"
-"""Every report has this one fingerprint, so that a new one replaces the last."""
 _PLOTS_A_TRAIT, _PLOTS_IN_ALL = 20, 2000
 """The most locus plots, unless --locus-plots says. Each trait gets at least one."""
 _LOCI_COLUMNS = ("locus", *writing.VARIANT_COLUMNS, *LEADING, "rsid", "start", "end", "n_variants", "clumped_by")
@@ -44,10 +43,6 @@ class TraitReport:
     effective_n_gain: float | None
     n_loci: int | None
     n_warnings: int
-
-
-def reason_for(error: Exception) -> str:
-    return str(error) if isinstance(error, GwasError | OSError) else f"unexpected {type(error).__name__}: {error}"
 
 
 def summarise(chapter: Chapter) -> TraitReport:
@@ -81,30 +76,31 @@ class ReportWriter:
         title = ", ".join(dict.fromkeys(folder.resolve().name for folder in folders[:3]))
         n_ld = context.reference.n_samples if context.reference else 0
         self._page = Page(title, findings.records, len(self._traits), options.hit_p, options.clump_r2, n_ld)
-        for name in (FIGURES, "chapters"):
-            (folder / name).mkdir(exist_ok=True)
+        (folder / "chapters").mkdir(exist_ok=True)
 
     def _find_context(self, findings: Findings, folders: list[Path], files: GenotypeFiles | None) -> Context:
         options = self._options
         problems: list[str] = []
         phenotypes = reference = None
-        if files is None and any({"assoc", "finemap"} & trait.tables.keys() for trait in self._traits):
+        sources = [files] if files else []
+        if not sources and any({"assoc", "finemap"} & trait.tables.keys() for trait in self._traits):
             with noting(problems):
-                files = recorded_genotypes(findings)
+                sources = recorded_genotypes(findings)
             if problems:
                 text = f"Loci are clumped by distance alone, and have no LD colours. Give --geno. ({problems.pop()})"
                 self._notes.append(Note("The genotypes were not found.", text, warns=True))
                 log.warning("The genotypes were not found. %s", text)
-        for samples in [files.samples, None] if files else [None]:  # a reference panel shares no samples
+        for samples in [sources[0].samples, None] if sources else [None]:  # a reference panel shares no samples
             with noting(problems):
                 phenotypes = phenotypes or Phenotypes(findings, folders, samples)
         if problems:
             log.info("There are no means by genotype: %s", problems[0])  # it may name samples, so not on the page
             text = "They need the analysed samples' traits and genotypes; run.log says what is missing."
             self._notes.append(Note("There are no means by genotype.", text))
-        if files:
-            known = phenotypes.analysed if phenotypes and len(phenotypes.analysed) else np.arange(len(files.samples))
-            reference = GenotypeLdReference(self._session.backend, files, known, options.ld_samples)
+        if sources:
+            everyone = np.arange(len(sources[0].samples))
+            known = phenotypes.analysed if phenotypes and len(phenotypes.analysed) else everyone
+            reference = GenotypeLdReference(self._session.backend, sources, known, options.ld_samples)
         n_plots = options.locus_plots
         if n_plots is None:
             n_plots = int(np.clip(_PLOTS_IN_ALL // max(len(self._traits), 1), 1, _PLOTS_A_TRAIT))
@@ -115,14 +111,7 @@ class ReportWriter:
         mine = self._session.ranks.share(len(self._traits))
         for t in mine:
             found = self._traits[t]
-            try:
-                chapter = TraitReporter(found, self._context).chapter
-            except StoppedError:
-                raise
-            except Exception as error:
-                log.info("%s could not be shown", found.name, exc_info=True)
-                chapter = Chapter(found.name, found.summary, problems=[reason_for(error)])
-                chapter.notes.append(Note("This trait could not be shown.", chapter.problems[0], warns=True))
+            chapter = chapter_of(found, self._context)
             stem = self._stems[found.name]
             pictures = {kind: to_svg(drawing) for kind, drawing in chapter.figures.items()}
             for kind, drawing in chapter.figures.items():
@@ -159,17 +148,3 @@ class ReportWriter:
         rows = [vars(summarise(chapter)) for chapter in chapters]
         columns = {name: [row[name] for row in rows] for name in TraitReport.__dataclass_fields__}
         writing.write_plain(self._folder / SUMMARY, columns)
-
-    def replace_figures(self, names: Sequence[str]) -> None:
-        """Deletes the last report's figures, and no other file."""
-        output = self._session.output
-        for name in [name for name, step in output.record["outputs"].items() if step == STEP]:
-            if Path(name).parent == Path(FIGURES):
-                (output.path / name).unlink(missing_ok=True)
-                del output.record["outputs"][name]
-        if names:
-            (output.path / FIGURES).mkdir(exist_ok=True)
-            output.record["outputs"] |= dict.fromkeys(names, STEP)
-            output.write_record()
-        for name in names:
-            (self._folder / name).replace(output.path / name)

@@ -15,6 +15,7 @@ import numpy as np
 
 from gwas_mpi.errors import GwasError
 from gwas_mpi.parallel import Ranks, Task
+from gwas_mpi.runtime.full_disk import naming_the_file
 
 FOLDER = "checkpoints"
 MAGIC = b"gwas-mpi checkpoints"
@@ -32,18 +33,25 @@ class CheckpointLog:
     An array task sees only its own records. `put` may be called from any thread, and `sync` is collective.
     """
 
-    def __init__(self, folder: Path, ranks: Ranks, task: Task) -> None:
+    def __init__(self, folder: Path, ranks: Ranks, task: Task, other_release: str | None = None) -> None:
+        """Nothing can be added to the records of an `other_release`."""
         self.folder = folder
+        self.other_release = other_release
         self._ranks = ranks
         self.task = task
-        self._prefix = f"task-{task.number}-of-{task.count}-" if task.count > 1 else ""
+        self._prefix = f"{task.name}-" if task.count > 1 else ""
         self._path = self._new_path()
         self._lock = threading.Lock()
         self._index: dict[str, tuple[Path, int]] = {}
         """Each record's log, and where in it the record's parts begin."""
         logs = ranks.on_first(lambda: sorted(folder.glob(f"{self._prefix}*.log")))
+        self._older = set(self._own_logs()) if ranks.rank == 0 else set()
         self._new = {key: (logs[i], at) for i in ranks.share(len(logs)) for key, at in _whole_records(logs[i])}
         self.sync()
+
+    def _own_logs(self) -> list[Path]:
+        """With those of snapshots."""
+        return list(self.folder.rglob(f"{self._prefix}*.log"))
 
     def _new_path(self) -> Path:
         return self.folder / f"{self._prefix}{uuid.uuid4().hex}.log"
@@ -65,6 +73,11 @@ class CheckpointLog:
             self._index |= records
 
     def put(self, key: str, parts: Sequence[Blob]) -> None:
+        if self.other_release:
+            raise GwasError(
+                f"{self.folder}: these parts, of release {self.other_release}, lack work that this release would do, "
+                "and two releases cannot share a table; delete them, and run the tasks again"
+            )
         name = key.encode()
         offsets = np.cumsum([0, *map(len, parts)], dtype="<u8").tobytes()
         body = [name, offsets, *parts]
@@ -74,7 +87,7 @@ class CheckpointLog:
         with self._lock:
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
-                with self._path.open("ab") as file:
+                with naming_the_file(self._path), self._path.open("ab") as file:
                     if not file.tell():
                         file.write(MAGIC + bytes([VERSION]))
                     start = file.tell() + _HEAD.size + len(name) + len(offsets)
@@ -102,6 +115,12 @@ class CheckpointLog:
     def get_arrays(self, key: str) -> dict[str, np.ndarray]:
         buffer = io.BytesIO(self.get(key, 0, 1))
         return {name: np.load(buffer) for name in np.load(buffer).tolist()}
+
+    def discard_new(self) -> None:
+        """Not collective: deletes what this task has written since it opened the records."""
+        if self._ranks.rank == 0:
+            for path in set(self._own_logs()) - self._older:
+                path.unlink(missing_ok=True)
 
     def discard(self) -> None:
         """Not collective: deletes the step's records, once its results are in place."""

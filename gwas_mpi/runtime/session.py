@@ -1,33 +1,29 @@
-"""What every command sets up: ranks, threads, a device, the output folder, run.log and run.json."""
+"""What a command works with: its ranks and device, its output folder, its record and its checkpoints."""
 
 import logging
-import os
 import shutil
-import sys
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
-import threadpoolctl
 
 from gwas_mpi import __version__
-from gwas_mpi.backend import Backend, open_backend
+from gwas_mpi.backend import Backend
 from gwas_mpi.core.records import Count, Failure
-from gwas_mpi.errors import GwasError, few
+from gwas_mpi.errors import few
 from gwas_mpi.io.results.record import count_entries, failure_entries
-from gwas_mpi.options.base import Options
-from gwas_mpi.options.common import Common, Splitting
-from gwas_mpi.parallel import Ranks, Task, weighted_share, world
-from gwas_mpi.progress import Progress, StderrHandler
+from gwas_mpi.parallel import Ranks, Task, weighted_share
+from gwas_mpi.progress import Progress
 from gwas_mpi.runtime import checkpoint_log, parts
 from gwas_mpi.runtime.checkpoint_log import CheckpointLog
+from gwas_mpi.runtime.fingerprints import Recipe, fingerprint
+from gwas_mpi.runtime.full_disk import naming_the_file
+from gwas_mpi.runtime.inputs import Inputs
 from gwas_mpi.runtime.memory import free_memory
-from gwas_mpi.runtime.output import OutputFolder, fingerprint
+from gwas_mpi.runtime.output import OutputFolder
 
 log = logging.getLogger("gwas_mpi")
 _USABLE_SHARE = 0.9
@@ -46,23 +42,38 @@ class Session:
     record: dict[str, Any]
     """This run's entries in run.json."""
     task: Task
+    inputs: Inputs
     _at_end: ExitStack
-    _checkpoint_logs: list[CheckpointLog] = field(default_factory=list)
+    checkpoint_logs: list[CheckpointLog] = field(default_factory=list)
     counts: dict[tuple[str, str], Count] = field(default_factory=dict)
     """By group and label."""
     failures: dict[str, Failure] = field(default_factory=dict)
 
-    def checkpoints(self, step: str) -> CheckpointLog:
-        """Collective: the records of the step with this fingerprint. They are deleted when the command succeeds."""
+    def checkpoints(self, step: str, of_any_release: bool = False) -> CheckpointLog:
+        """Collective: the records of the step with this fingerprint. They are deleted when the command succeeds.
+
+        They are parts of one table, and so all of one release, unless they may be `of_any_release`, as a fit's may.
+        """
         folder = self.output.path / checkpoint_log.FOLDER
-        found = CheckpointLog(folder / step, self.ranks, self.task)
-        self._checkpoint_logs.append(found)
+        name = step if of_any_release else fingerprint(step, __version__)
+        other_release = None
+        if (array := parts.MERGING.get()) and (array.is_by_place or array.release != __version__):
+            theirs = step if array.is_by_place else fingerprint(step, array.release)
+            if any(path.name == theirs for path in array.steps):
+                name, other_release = theirs, array.release
+        if self.task.count > 1:
+            self.ranks.on_first(
+                lambda: parts.forget_if_rewritten(folder / name, self.task, self.inputs.sampled_times())
+            )
+        found = CheckpointLog(folder / name, self.ranks, self.task, other_release)
+        self.checkpoint_logs.append(found)
         if len(found):
             log.info("Going on from %s finished pieces of work in %s", f"{len(found):,}", found.folder)
-        elif len(self._checkpoint_logs) == 1:
-            others = [path.name for path in folder.glob("*") if path.name != step]
-            if others:
-                log.warning("%s holds work on other inputs or options (%s), which is not used", folder, few(others, 3))
+        elif others := {*folder.glob("*")} - {checkpoints.folder for checkpoints in self.checkpoint_logs}:
+            names = few(sorted(path.name for path in others), 3)
+            log.warning(
+                "%s holds work on other inputs or options, or of another release (%s); it is not used", folder, names
+            )
         return found
 
     def own_work(self, sizes: np.ndarray, is_done: Callable[[int], bool]) -> list[int]:
@@ -75,6 +86,7 @@ class Session:
         folder = self.output.hidden_folder()
         if self.ranks.rank == 0:
             self._at_end.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._at_end.enter_context(naming_the_file(folder, shown_in=folder))
         return folder
 
     def free_memory(self, on_host: bool = False) -> int:
@@ -110,118 +122,28 @@ class Session:
         """The `failures`, as a command's result gives them."""
         return {trait: failure.message for trait, failure in self.failures.items()}
 
-    def note_inputs(self, paths: Sequence[Path]) -> None:
-        self.record["input_bytes"].update({str(path): path.stat().st_size for path in paths})
+    def recipe(self, inputs: Sequence[Path], *settings: object) -> Recipe:
+        """Collective: records the inputs, which must then stay as they are until the command ends."""
+        contents = self.ranks.on_first(lambda: self.inputs.note(inputs))
+        self.record["input_bytes"].update({str(path): found.size for path, found in contents.items()})
+        return Recipe(inputs, contents, settings)
 
     def claim(self, outputs: Iterable[str], inputs: Sequence[Path], *settings: object) -> str:
         """Collective: begins the step that makes these files from these inputs, and returns its fingerprint.
 
-        Stops if the output folder has any of them from another step.
+        Stops if they would displace what the output folder must keep. `outputs` may map each file to its trait.
         """
-        self.note_inputs(inputs)
-        step = fingerprint(inputs, *settings)
-        self.output.claim(list(outputs), step)
+        step = self._fingerprint(self.recipe(inputs, *settings))
+        self.output.claim(list(outputs), step, outputs if isinstance(outputs, Mapping) else {})
         return step
 
-
-@contextmanager
-def open_session(command: str, common: Common, *others: Options) -> Iterator[Session]:
-    start = time.perf_counter()
-    ranks = world()
-    n_threads = min(common.threads or ranks.n_cores(), numba.config.NUMBA_NUM_THREADS)
-    output = OutputFolder(common.out, ranks, common.overwrite)
-    task = _task(others)
-    to_stderr = ranks.rank == 0 and not common.quiet
-    log_name = f"run.task-{task.number}.log" if task.count > 1 else "run.log"
-    with ExitStack() as stack:
-        stack.callback(numba.set_num_threads, numba.get_num_threads())
-        numba.set_num_threads(n_threads)
-        # The kernels own the cores: idle BLAS threads would spin against them.
-        stack.enter_context(threadpoolctl.threadpool_limits(1, "blas"))
-        file = logging.FileHandler(output.path / log_name, encoding="utf-8") if ranks.rank == 0 else None
-        stack.enter_context(_logging_to(file, to_stderr))
-        backend = open_backend(common.device, ranks.local_rank)
-        stack.enter_context(backend.explaining_errors())
-        workers = f"{ranks.size} rank(s) of {n_threads} thread(s)"
-        log.info("gwas-mpi %s %s: %s; %s", __version__, command, backend.description, workers)
-        progress = Progress(bars=to_stderr and sys.stderr.isatty())
-        record: dict[str, Any] = {
-            "version": __version__,
-            "command": command,
-            "options": {name: value for group in (*others, common) for name, value in asdict(group).items()},
-            "seed": common.seed,
-            "device": backend.description,
-            "ranks": ranks.size,
-            "threads": n_threads,
-            "input_bytes": {},
-            "counts": {},
-            "seconds": progress.seconds,
-        }
-        session = Session(ranks, backend, common.memory_bytes, common.seed, output, progress, record, task, stack)
-        yield session
-        ranks.allgather(None)
-        progress.seconds["Total"] = seconds = time.perf_counter() - start
-        if task.count > 1:
-            folders = [checkpoints.folder for checkpoints in session._checkpoint_logs]
-            ranks.on_first(lambda: parts.mark_done(folders, task, record))
-            log.info("Task %d of %d finished in %.1f s", task.number, task.count, seconds)
-            log.warning("There are no tables until all tasks are joined: gwas-mpi merge --out %s", output.path)
-            return
-        _finish_record(output, record)
-        if ranks.rank == 0:
-            for checkpoints in session._checkpoint_logs:
-                checkpoints.discard()
-        log.info("Finished in %.1f s. Results are in %s", seconds, output.path)
-
-
-def _task(groups: Sequence[Options]) -> Task:
-    """From `--task`, or else from SLURM, unless `--chr` or `--region` shows that the array's jobs differ."""
-    splitting = next((group for group in groups if isinstance(group, Splitting)), None)
-    if splitting and splitting.task:
-        return Task(*map(int, splitting.task.split("/")))
-    own_part = any(getattr(group, name, None) for group in groups for name in ("chr", "region"))
-    if not splitting or own_part or "SLURM_ARRAY_TASK_ID" not in os.environ:
-        return Task()
-    number, low, high, step, count = (
-        int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", 1)) for name in ("ID", "MIN", "MAX", "STEP", "COUNT")
-    )
-    if low > 1 or low + step * (count - 1) != high:
-        raise GwasError(f"this SLURM array is not 1-N or 0-N, so job {number}'s part is unknown; give --task I/N")
-    return Task((number - low) // step + 1, count)
-
-
-def _finish_record(output: OutputFolder, record: dict[str, Any]) -> None:
-    """Keeps the last record of each other command that wrote to the folder, as `fit` before `test`."""
-    previous = dict(output.record)
-    lasting = {"outputs": previous.pop("outputs"), "trait_of": previous.pop("trait_of", {})}
-    earlier = previous.pop("earlier", {})
-    if "command" in previous:
-        earlier[previous["command"]] = previous
-    earlier.pop(record["command"], None)
-    output.record = {**record, **lasting, "earlier": earlier}
-    output.write_record()
-
-
-@contextmanager
-def _logging_to(file: logging.Handler | None, stderr: bool) -> Iterator[None]:
-    file = file or logging.NullHandler()
-    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    handlers = [file, StderrHandler()] if stderr else [file]
-    level, propagate = log.level, log.propagate
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    for handler in handlers:
-        log.addHandler(handler)
-    try:
-        yield
-    except Exception as error:
-        # To the file alone, since the caller reports the error itself.
-        traceback = None if isinstance(error, GwasError) else sys.exc_info()
-        file.handle(log.makeRecord(log.name, logging.ERROR, "", 0, "%s", (error,), traceback))
-        raise
-    finally:
-        for handler in handlers:
-            log.removeHandler(handler)
-            handler.close()
-        log.setLevel(level)
-        log.propagate = propagate
+    def _fingerprint(self, recipe: Recipe) -> str:
+        """Collective. A step that release 0.3.0 began keeps the fingerprint that it had."""
+        array = parts.MERGING.get()
+        is_whole = self.task.count == 1 and not array
+        by_place = recipe.by_place()
+        was_begun = is_whole and (self.output.path / checkpoint_log.FOLDER / by_place).exists()
+        if self.ranks.broadcast(was_begun) or self.output.holds_results_of(by_place) or (array and array.is_by_place):
+            return self.ranks.broadcast(by_place)
+        # Each task may have a copy with a time of its own, so `parts` looks at the times instead.
+        return recipe.by_content(with_times=is_whole)

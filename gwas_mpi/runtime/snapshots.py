@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gwas_mpi.checkpoints import SIGNAL, Arrays, Checkpoints, Loop
+from gwas_mpi.checkpoints import SIGNAL, Arrays, Checkpoints, Loop, stop_if_asked
 from gwas_mpi.errors import StoppedError
 from gwas_mpi.parallel import Ranks, Task
 from gwas_mpi.runtime.checkpoint_log import CheckpointLog
@@ -67,8 +67,7 @@ class StoredCheckpoints(Checkpoints):
             yield loop
         finally:
             SIGNAL.deferred = False
-        if SIGNAL.waiting:
-            raise StoppedError
+        stop_if_asked()
 
 
 def _digest(*parts: object) -> str:

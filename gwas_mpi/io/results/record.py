@@ -11,6 +11,8 @@ from gwas_mpi.core.records import Cause, Count, Counted, Failure
 from gwas_mpi.errors import GwasError
 
 RECORD = "run.json"
+OF_FOLDER = ("outputs", "trait_of", "seals", "made_from")
+"""The entries that describe the folder's files. The rest are the latest command's, and `earlier` has the others'."""
 _OLD_LABELS = {
     "samples genotyped": (Counted.SAMPLES, ""),
     "samples in the trait table too": (Counted.SAMPLES, "not in the trait table"),
@@ -38,6 +40,21 @@ def read_record(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise GwasError(f"{folder / RECORD} is not a record of gwas-mpi; move it, or change --out") from None
     return record
+
+
+def command_records(record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The last record of each command that wrote to the folder, the latest last."""
+    latest = {name: value for name, value in record.items() if name not in (*OF_FOLDER, "earlier")}
+    return record.get("earlier", {}) | ({latest["command"]: latest} if "command" in latest else {})
+
+
+def with_commands(record: Mapping[str, Any], commands: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """A folder's record with these as its `command_records`."""
+    earlier = dict(commands)
+    latest = earlier.popitem()[1] if earlier else {}
+    return (
+        latest | {"trait_of": {}} | {name: record[name] for name in OF_FOLDER if name in record} | {"earlier": earlier}
+    )
 
 
 def count_entries(counts: Iterable[Count]) -> dict[str, Any]:
