@@ -7,10 +7,13 @@
 #SBATCH --cpus-per-task=@THREADS@
 @GPUS@
 #SBATCH --ntasks=1
-#SBATCH --mem-per-cpu=@MEMORY@
+@MEMORY@
 #SBATCH --time=@TIME@
+#SBATCH --signal=B:USR1@@NOTICE@
 #SBATCH --requeue
 set -euo pipefail
 
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" @COMMAND@ --task="$SLURM_ARRAY_TASK_ID/@COUNT@" \
+@REQUEUE@
+
+or_requeue srun --cpus-per-task="$SLURM_CPUS_PER_TASK" @COMMAND@ --task="$SLURM_ARRAY_TASK_ID/@COUNT@" \
   @ARGUMENTS@

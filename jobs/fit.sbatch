@@ -6,12 +6,14 @@
 #SBATCH --ntasks=@COUNT@
 #SBATCH --cpus-per-task=@THREADS@
 @GPUS@
-#SBATCH --mem-per-cpu=@MEMORY@
+@MEMORY@
 #SBATCH --time=@TIME@
-#SBATCH --signal=TERM@120
+#SBATCH --signal=B:USR1@@NOTICE@
 #SBATCH --requeue
 set -euo pipefail
 
+@REQUEUE@
+
 # Ranks must see all the GPUs that the job has on their node, or MPI cannot copy from card to card.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK"@BIND@ @COMMAND@ \
+or_requeue srun --cpus-per-task="$SLURM_CPUS_PER_TASK"@BIND@@MPI@ @COMMAND@ \
   @ARGUMENTS@

@@ -11,4 +11,5 @@
 #SBATCH --time=02:00:00
 set -euo pipefail
 
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" gwas-mpi run "$@"
+# --mpi is pmi2 for MPICH, and pmix for Open MPI.
+srun --mpi="${SLURM_MPI_TYPE:-pmi2}" --cpus-per-task="$SLURM_CPUS_PER_TASK" gwas-mpi run --threads="$SLURM_CPUS_PER_TASK" "$@"

@@ -5,7 +5,7 @@
 #SBATCH --open-mode=append
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=@THREADS@
-#SBATCH --mem-per-cpu=@MEMORY@
+@MEMORY@
 #SBATCH --time=@TIME@
 #SBATCH --requeue
 set -euo pipefail

@@ -3,6 +3,7 @@
 # To go on after a failure, name the jobs that are left: submit.sh merge report
 set -euo pipefail
 cd "$(dirname "$0")"
+unset SLURM_MEM_PER_{CPU,GPU,NODE}  # those of an enclosing job would clash with these jobs' own
 options=(--output="${PWD//%/%%}/%x-%j.log")  # SLURM would expand a % in the folder's name too
 options+=(@ARGUMENTS@)
 [ $# -gt 0 ] || set -- @JOBS@

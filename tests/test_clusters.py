@@ -2,6 +2,9 @@
 
 import getpass
 import os
+import pty
+import select
+import shlex
 import socket
 import subprocess
 import sys
@@ -23,9 +26,10 @@ SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/none
 CredType=cred/none
+AuthInfo=cred_expire=5
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
-MpiDefault=pmi2
+MpiDefault=none
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
@@ -70,14 +74,19 @@ def cluster(tmp_path_factory, monkeypatch):
             daemon.wait(30)
 
 
-@pytest.mark.cluster
-@pytest.mark.needs("bash", "sbatch", "/usr/sbin/slurmctld", "/usr/sbin/slurmd")
-@pytest.mark.slow
+def on_slurm(test):
+    needs = pytest.mark.needs("bash", "sbatch", "/usr/sbin/slurmctld", "/usr/sbin/slurmd")
+    return pytest.mark.cluster(needs(pytest.mark.slow(test)))
+
+
+@on_slurm
 def test_a_generated_study_runs_to_its_end(cluster, small, small_run, tmp_path, monkeypatch):
+    """The site has no default for `srun --mpi`, and the user asks for memory in the other way."""
     monkeypatch.chdir(tmp_path)
     name, out = "it's $(touch x) `y` @NAME@", tmp_path / "a b;'%j"
     write_table(tmp_path / "my traits", {name: read_table(small.pheno)["Y1"], "flat": np.ones(1203)})
     inputs = {"geno": small.geno, "pheno": "my traits", "covar": small.covar, "traits": [name, "flat"], "out": out.name}
+    inputs["sbatch"] = "--mem=4G"
     study = gwas_mpi.slurm(
         **inputs, ranks=2, tasks=3, finemap_tasks=2, threads=1, device="cpu", submit=True, quiet=True
     )
@@ -91,6 +100,96 @@ def test_a_generated_study_runs_to_its_end(cluster, small, small_run, tmp_path, 
     assert not [*out.glob("checkpoints"), *tmp_path.rglob("x")]
 
 
+SLOW_AT_FIRST = """
+import os, pathlib, time
+if "SLURM_JOB_ID" in os.environ and int(os.environ.get("SLURM_RESTART_COUNT", 0)) < int(os.environ["SLOW_STARTS"]):
+    from gwas_mpi.progress import Progress
+    update = Progress.update
+    def slowly(self, *arguments):
+        if self._name in ("Calibrating", "Testing variants"):
+            task = [os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK")]
+            pathlib.Path(__file__).with_name("_".join(task) if task[0] else os.environ["SLURM_JOB_ID"]).touch()
+            while True:
+                update(self, *arguments)
+                time.sleep(0.2)
+        update(self, *arguments)
+    Progress.update = slowly
+"""
+
+
+@pytest.fixture
+def stuck(tmp_path, monkeypatch):
+    """Jobs never get past one stage on their first SLOW_STARTS starts, and leave a file of their ID in this folder."""
+    (tmp_path / "sitecustomize.py").write_text(SLOW_AT_FIRST)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    return tmp_path
+
+
+def hurry_until_done(stuck, name):
+    """Gives the stuck jobs of this name their notice early, and restarts any job at once. Returns the logs."""
+
+    def is_done():
+        queue = [line.split() for line in output("squeue", "-h", "-r", "-o", "%i %j %r").splitlines()]
+        for job, its_name, reason, *_ in queue:
+            if reason == "BeginTime":
+                output("scontrol", "update", f"JobId={job}", "StartTime=now")
+            elif its_name == name and (stuck / job).exists():
+                (stuck / job).unlink()
+                output("scancel", "--batch", "--signal=USR1", job)
+        return not queue
+
+    wait_until(is_done, 500)
+    return "".join(path.read_text() for path in stuck.glob("out/jobs/*.log"))
+
+
+@on_slurm
+def test_jobs_that_run_out_of_time_go_on(cluster, small, small_run, stuck, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLOW_STARTS", "1")
+    inputs = {"geno": small.geno, "pheno": small.pheno, "covar": small.covar, "device": "cpu", "quiet": True}
+    sizes = {"ranks": 2, "tasks": 2, "finemap_tasks": 0, "threads": 1, "time": "2", "no_report": True}
+    gwas_mpi.slurm(**inputs, **sizes, out=tmp_path / "out", submit=True)
+    logs = hurry_until_done(stuck, "gwas-test")  # the fit waits for the notice that SLURM gives
+    assert (logs.count("Out of time; going on"), logs.count("Going on from") >= 3) == (3, True), logs
+    assert correlation(z_scores(tmp_path / "out/Y1.assoc.tsv.gz"), z_scores(small_run.tables["Y1"])) > 0.999
+
+
+@on_slurm
+def test_a_job_is_requeued_only_so_often(cluster, small, stuck, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLOW_STARTS", "100")
+    monkeypatch.setattr("gwas_mpi.commands.slurm_scripts._MOST_RESTARTS", 1)
+    inputs = {"geno": small.geno, "pheno": small.pheno, "traits": "Y1", "threads": 1, "device": "cpu", "quiet": True}
+    gwas_mpi.slurm(**inputs, out=tmp_path / "out", submit=True)
+    logs = hurry_until_done(stuck, "gwas-fit")
+    assert [logs.count(words) for words in ("Out of time; going on", "after 1 restarts", "0 test:")] == [1, 1, 0], logs
+
+
+@on_slurm
+def test_a_command_typed_in_a_shell_of_srun_runs_alone(cluster, small, tmp_path):
+    line = shlex.join([sys.executable, "-m", "gwas_mpi", "convert", "--geno", small.geno[0], "--out", str(tmp_path)])
+    ours, theirs = pty.openpty()
+    command = ["srun", "-n2", "--mem=2G", "--mpi=pmi2", "--pty", "bash", "--norc"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as shell:
+        wait_until(lambda: select.select([ours], [], [], 0)[0], 60)
+        os.write(ours, f"{line} --quiet; exit\n".encode())
+        assert shell.wait(200) == 0
+    assert "Running alone" in (tmp_path / "run.log").read_text()
+
+
+@pytest.mark.cluster
+@pytest.mark.needs("mpirun.openmpi")
+@pytest.mark.slow
+def test_threads_that_open_mpi_has_no_cores_for_are_refused(small, tmp_path):
+    def convert(*binding):
+        launcher = ["mpirun.openmpi", *["--allow-run-as-root"] * (os.geteuid() == 0), "--use-hwthread-cpus", *binding]
+        launcher += ["--mca", "btl", "self,vader", "-n", "2", sys.executable, "-m", "gwas_mpi"]
+        words = ["convert", "--geno", small.geno[0], "--threads=8", "--device=cpu", "--out", tmp_path]
+        return subprocess.run([*launcher, *words], capture_output=True, text=True, timeout=280)
+
+    bound = convert()
+    assert (bound.returncode != 0, bound.stderr.count("give mpirun --bind-to none")) == (True, 1)
+    assert convert("--bind-to", "none").returncode == 0
+
+
 def test_jobs_ask_for_gpus_and_are_not_overwritten(small, tmp_path):
     inputs = {"geno": small.geno, "pheno": small.pheno, "out": tmp_path, "quiet": True}
     study = gwas_mpi.slurm(**inputs, device="cuda", ranks=4, finemap_tasks=0, sbatch="--partition=a b")
@@ -98,7 +197,7 @@ def test_jobs_ask_for_gpus_and_are_not_overwritten(small, tmp_path):
     texts = {name: path.read_text() for name, path in study.scripts.items()}
     assert ["--gpus-per-task=1" in text for text in texts.values()] == [True, True, False, False]
     assert "--ntasks=4" in texts["fit"]
-    assert '"$SLURM_CPUS_PER_TASK" --gpu-bind=none ' in texts["fit"]
+    assert '"$SLURM_CPUS_PER_TASK" --gpu-bind=none --mpi=pmi2 ' in texts["fit"]
     assert "options+=('--partition=a b')" in texts["submit"]
     with pytest.raises(GwasError, match=r"jobs/fit\.sbatch.* --overwrite"):
         gwas_mpi.slurm(**inputs)

@@ -1,28 +1,23 @@
-"""`slurm`: fills in the templates of jobs/ for one study."""
+"""`slurm`: sizes, writes and submits the jobs of one study."""
 
-import glob
 import logging
 import math
-import re
 import shlex
 import shutil
 import stat
 import subprocess
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from gwas_mpi.commands.base import Call, command
 from gwas_mpi.commands.slurm_memory import Sizes
+from gwas_mpi.commands.slurm_scripts import Job, scripts
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.genotypes.files import GenotypeFiles
-from gwas_mpi.options.base import Files, Options, flag
-from gwas_mpi.shipped import shipped_text
 from gwas_mpi.study.dataset import Dataset
 
 log = logging.getLogger(__name__)
+_FOLDER = "jobs"
 _THREADS = 8
 """The cores of a rank, unless --threads says."""
 _GENOTYPES_A_TASK = 5e11
@@ -36,17 +31,6 @@ class SlurmResult:
     """Each job's script, in order, and then that of "submit"."""
     job_ids: dict[str, int]
     """Empty unless they were submitted."""
-
-
-class _Job(NamedTuple):
-    template: str
-    options: list[Options]
-    memory: float
-    """The bytes of each rank or task."""
-    n_processes: int = 1
-    """Its ranks, or the tasks of its array."""
-    arguments: tuple[str, ...] = ()
-    """Besides those of `options`."""
 
 
 @command
@@ -83,30 +67,27 @@ def slurm(call: Call) -> SlurmResult:
         model, hits = f"--model={common.out.absolute()}", f"--hits={common.out.absolute()}"
         memory = sizes.fit(scheduling.ranks, fitting.engine, gpu, common.memory_bytes)
         jobs = {
-            "fit": _Job("fit", [source, tables, filters, fitting, shared], memory, scheduling.ranks),
-            "test": _Job("array", [tested_source, filters, testing, shared], sizes.test(gpu), n_tasks, (model,)),
+            "fit": Job("fit", [source, tables, filters, fitting, shared], memory, scheduling.ranks),
+            "test": Job("array", [tested_source, filters, testing, shared], sizes.test(gpu), n_tasks, (model,)),
         }
         if n_tasks != 1:  # a lone task writes its own tables
-            jobs["merge"] = _Job("single", [on_cpu], sizes.test(gpu=False))
+            jobs["merge"] = Job("single", [on_cpu], sizes.test(gpu=False))
         if n_finemap_tasks := scheduling.finemap_tasks:
             memory = sizes.finemap(tested.has_dosages)
-            jobs["finemap"] = _Job("array", [tested_source, filters, shared], memory, n_finemap_tasks, (model, hits))
+            jobs["finemap"] = Job("array", [tested_source, filters, shared], memory, n_finemap_tasks, (model, hits))
             if n_finemap_tasks != 1:
-                jobs["merge-finemap"] = _Job("single", [on_cpu], memory)
+                jobs["merge-finemap"] = Job("single", [on_cpu], memory)
         if not running.no_report:
-            jobs["report"] = _Job("single", [on_cpu], sizes.report())
+            jobs["report"] = Job("single", [on_cpu], sizes.report())
 
-        texts = {}
         for name, job in jobs.items():
-            texts[f"{name}.sbatch"] = _script(name, job, threads, gpu, scheduling.time)
             log.info("%s: %d x %d cores, %.1f GB each", name, job.n_processes, threads, job.memory / 2**30)
-        texts["submit.sh"] = _fill("submit.sh", {"JOBS": " ".join(jobs), "ARGUMENTS": shlex.join(scheduling.sbatch)})
-        folder = common.out / "jobs"
-        names = [f"jobs/{name}" for name in texts]
+        texts = scripts(jobs, threads, gpu, scheduling)
+        folder = common.out / _FOLDER
         settings = (source, tables, filters, fitting, testing, running, replace(scheduling, submit=False))
-        step = session.claim(names, [], *settings)
-        session.ranks.on_first(lambda: _write(folder, texts))
-        session.output.record["outputs"] |= dict.fromkeys(names, step)
+        step = session.claim([f"{_FOLDER}/{name}" for name in texts], [], *settings)
+        with session.output.staging(step, subfolder=_FOLDER) as staged:
+            session.ranks.on_first(lambda: _write(staged / _FOLDER, texts))
     # Only now, since the jobs write to the same run.json.
     job_ids = session.ranks.on_first(lambda: _submit(folder / "submit.sh")) if scheduling.submit else {}
     if not common.quiet and session.ranks.rank == 0:
@@ -115,52 +96,11 @@ def slurm(call: Call) -> SlurmResult:
     return SlurmResult({name.partition(".")[0]: folder / name for name in texts}, job_ids)
 
 
-def _script(name: str, job: _Job, threads: int, gpu: bool, time: str) -> str:
-    words = [word for group in job.options for word in _arguments(group)]
-    values = {
-        "NAME": name,
-        "COUNT": job.n_processes,
-        "THREADS": threads,
-        "TIME": time,
-        "MEMORY": f"{math.ceil(job.memory / 2**20 / threads)}M",
-        "GPUS": "#SBATCH --gpus-per-task=1\n" if gpu else "",
-        "BIND": " --gpu-bind=none" if gpu else "",
-        "COMMAND": f"{shlex.quote(sys.executable)} -m gwas_mpi {name.partition('-')[0]}",
-        "ARGUMENTS": " \\\n  ".join(map(shlex.quote, [*words, *job.arguments])),
-    }
-    return _fill(f"{job.template}.sbatch", values)
-
-
-def _arguments(group: Options) -> Iterator[str]:
-    """The options that differ from their defaults, as words that hold wherever they are run."""
-    for item in fields(group):
-        value = getattr(group, item.name)
-        if value == item.default:
-            continue
-        if isinstance(value, bool):
-            yield flag(item.name)
-        elif item.type == Files:
-            here = str(Path.cwd())
-            yield from (f"{flag(item.name)}={Path(glob.escape(here) if glob.has_magic(n) else here, n)}" for n in value)
-        elif isinstance(value, tuple):
-            yield f"{flag(item.name)}={','.join(value)}"
-        else:
-            yield f"{flag(item.name)}={value.absolute() if isinstance(value, Path) else value}"
-
-
-def _fill(template: str, values: dict[str, Any]) -> str:
-    """In one pass, so that nothing in the user's text is taken for a placeholder."""
-    text = shipped_text("jobs", template)
-    return re.sub(r"@(GPUS)@\n|@([A-Z]+)@", lambda match: str(values[match[1] or match[2]]), text)
-
-
 def _write(folder: Path, texts: dict[str, str]) -> None:
-    folder.mkdir(exist_ok=True)
     for name, text in texts.items():
-        draft = folder / f".partial-{name}"
-        draft.write_text(text, encoding="utf-8")
-        draft.chmod(draft.stat().st_mode | stat.S_IXUSR)
-        draft.replace(folder / name)
+        path = folder / name
+        path.write_text(text, encoding="utf-8")
+        path.chmod(path.stat().st_mode | stat.S_IXUSR)
 
 
 def _submit(script: Path) -> dict[str, int]:
