@@ -151,7 +151,7 @@ def test_a_missing_library_is_one_line_and_auto_takes_the_cpu(machine, caplog, m
 FREE_MEMORY = """
 import sys
 from gwas_mpi.options.common import Common
-from gwas_mpi.runtime.session import open_session
+from gwas_mpi.runtime.opening import open_session
 common = Common(out=sys.argv[1], device="cuda", quiet=True)
 with open_session("convert", common) as session:
     found = session.ranks.allgather((session.backend.card[5:7], round(session.free_memory() / 2**30)))

@@ -24,8 +24,10 @@ LAYERS = [
     {"structure"},
     {"core"},
     {"backend"},
-    {"options", "parallel", "checkpoints", "progress", "streams", "shipped"},
-    {"errors", "jit", "limits"},
+    {"options", "parallel", "progress", "streams", "shipped"},
+    {"jit"},
+    {"checkpoints"},
+    {"errors", "limits"},
 ]
 """A part imports only from later rows."""
 LAYER_OF = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

@@ -93,7 +93,7 @@ class FitStep:
 
     def run(self) -> FitResult:
         session = self._session
-        checkpoints = StoredCheckpoints(session.checkpoints(self.identity), session.ranks)
+        checkpoints = StoredCheckpoints(session.checkpoints(self.identity, of_any_release=True), session.ranks)
         path = session.output.path / model_file.NAME
         # `run` may have been killed in its second step.
         saved = checkpoints.load("result")

@@ -26,9 +26,14 @@ class Hits:
 
     @property
     def model(self) -> Path | None:
-        """The one in the folder, or else the one that `test` took."""
+        """The one that the hits were tested with: in the folder, or else where `test` took it."""
         candidates = [self._folder / model_file.NAME, given_path(self._record, "model")]
-        return next((path for path in candidates if path and path.exists()), None)
+        paths = [path for path in candidates if path and path.exists()]
+        tested = self._record.get("model_identity")
+        same = [path for path in paths if tested in (None, model_file.ModelReader(path).identity)]
+        if paths and not same:
+            raise GwasError(f"--hits: {paths[-1]} is no longer the model that they were tested with; run `test` again")
+        return next(iter(same), None)
 
     def inherit_lists(self, own: Filters) -> Filters:
         """Each list of samples or variants that `own` lacks is the one that the hits were tested with."""

@@ -35,7 +35,7 @@ class Common(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Splitting(Options):
-    task: str | None = option("Do part I/N of the work, for `merge` to join. Default: from a SLURM array.", None)
+    task: str | None = option("Do part I/N of the work, for `merge` to join.", None)
 
     def rules(self) -> list[tuple[bool, str]]:
         parts = re.fullmatch(r"(\d{1,6})/(\d{1,6})", self.task or "1/1")

@@ -10,6 +10,7 @@ import numpy as np
 
 from gwas_mpi import __version__
 from gwas_mpi.errors import GwasError
+from gwas_mpi.io.genotypes.hdf5_writing import WrittenFile, open_for_writing
 from gwas_mpi.io.tables.samples import Samples
 
 _TEXT_BYTES = 2**20
@@ -21,10 +22,11 @@ class Format:
     name: str
     version: int
 
-    def create(self, path: Path) -> h5py.File:
-        file = h5py.File(path, "w", locking=False)
-        file.attrs.update(format=self.name, version=self.version, software=__version__)
-        return file
+    @contextmanager
+    def create(self, path: Path) -> Iterator[WrittenFile]:
+        with open_for_writing(path, "w") as file:
+            file.attrs.update(format=self.name, version=self.version, software=__version__)
+            yield file
 
     @contextmanager
     def read(self, path: Path) -> Iterator[h5py.File]:

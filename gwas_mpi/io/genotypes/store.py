@@ -30,6 +30,7 @@ def write_store(path: Path, samples: Samples, variants: Variants, rows: Iterable
         codes = file.create_dataset("codes", (len(variants), padded(len(samples)) // 4), np.uint8)
         filled = 0
         for run in rows:
+            file.check()
             codes[filled : filled + len(run)] = run
             filled += len(run)
 

@@ -10,7 +10,7 @@ from gwas_mpi.core.records import Failure
 from gwas_mpi.io.results import writing
 from gwas_mpi.io.results.associations import LAYOUTS
 from gwas_mpi.io.results.reading import read_rows
-from gwas_mpi.io.results.record import failures_of, read_record
+from gwas_mpi.io.results.record import OF_FOLDER, failures_of, read_record
 from gwas_mpi.io.tables.chromosomes import natural_order
 
 Record = dict[str, Any]
@@ -20,7 +20,7 @@ KINDS |= {f".{kind}.tsv.gz": kind for kind in ("finemap", "lasso", "stability", 
 KINDS |= {f".{kind}.tsv": kind for kind in ("lasso.path", "stability.summary", "bootstrap.summary")}
 KINDS |= {f".{kind}.tsv": kind for kind in ("permute.null", "permute.thresholds")}
 """By suffix. Of several layouts of a trait's associations in one folder, the first is read."""
-_LISTS = ("outputs", "trait_of", "earlier")
+_LISTS = (*OF_FOLDER, "earlier")
 
 
 @dataclass

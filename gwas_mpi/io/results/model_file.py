@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from gwas_mpi.backend.arrays import on_host
@@ -14,6 +13,7 @@ from gwas_mpi.core.null_model import LocoOffset
 from gwas_mpi.core.traits import Trait
 from gwas_mpi.errors import GwasError
 from gwas_mpi.io.genotypes.hdf5 import Format, get_samples, get_text, put_samples, put_text
+from gwas_mpi.io.genotypes.hdf5_writing import open_for_writing
 from gwas_mpi.io.tables import chromosomes
 from gwas_mpi.io.tables.samples import Samples
 from gwas_mpi.mixed.fit import TraitFit
@@ -48,7 +48,7 @@ class ModelWriter:
 
     def add_group(self, samples: np.ndarray, structure: PopulationStructure, segment_of: dict[str, int]) -> None:
         """Starts a group of traits, whose arrays run over these of the genotyped `samples`."""
-        with h5py.File(self._path, "r+", locking=False) as file:
+        with open_for_writing(self._path, "r+") as file:
             group = file["groups"].create_group(str(len(file["groups"])))
             group["samples"] = np.searchsorted(self._analysed, samples)
             group["segments"] = list(segment_of.values())
@@ -59,7 +59,7 @@ class ModelWriter:
 
     def add_trait(self, fit: TraitFit) -> None:
         """Adds a trait to the last group."""
-        with h5py.File(self._path, "r+", locking=False) as file:
+        with open_for_writing(self._path, "r+") as file:
             node = file["traits"].create_group(str(self._place[fit.trait.name]))
             h2 = fit.heritability
             node.attrs.update(name=fit.trait.name, group=len(file["groups"]) - 1, binary=fit.trait.family is BINOMIAL)
