@@ -255,6 +255,7 @@ def lasso(
 def merge(
     *,
     parts: PathsInput = (),
+    inputs: PathsInput = (),
     out: PathInput,
     seed: int = 0,
     threads: int | None = None,

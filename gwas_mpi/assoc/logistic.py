@@ -159,7 +159,11 @@ class LogisticTest(AssociationTest):
             self._test_in_called(batch, table, t, np.flatnonzero(needs_refit[t]))
         more = {"n_cases": n_cases, "n_controls": n_called - n_cases, "test": table.test}
         return batch.results(
-            self._set_of, table.beta / attenuation, table.error / attenuation, inflation=table.information / information, more=more
+            self._set_of,
+            table.beta / attenuation,
+            table.error / attenuation,
+            inflation=table.information / information,
+            more=more,
         )
 
     def _test_in_called(self, batch: Batch, table: _Table, trait: int, variants: np.ndarray) -> None:

@@ -5,6 +5,7 @@ counts of the rows that were left out.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -34,7 +35,7 @@ class AssociationRecords:
     def add_batch(self, traits: Sequence[TableMetadata]) -> int:
         """Returns its number."""
         batch = len(self._batches)
-        self._batches.append(traits)
+        self._batches.append([_as_in_0_3(about) for about in traits] if self.log.other_release == "0.3.0" else traits)
         self.places += [(batch, t, layout) for t in range(len(traits)) for layout in range(self._n_layouts)]
         self.trait_of |= {name: about.trait for about in traits for name in self._layouts.files(about.trait)}
         return batch
@@ -73,6 +74,12 @@ class AssociationRecords:
     def _parts(self, batch: int, part: int, chunks: Iterable[int]) -> Iterator[bytes]:
         n_parts = len(self._batches[batch]) * self._n_layouts + 1
         return (self.log.get(_key(batch, chunk), part, n_parts) for chunk in chunks)
+
+
+def _as_in_0_3(about: TableMetadata) -> TableMetadata:
+    """Release 0.3.0's stored rows have fewer columns."""
+    names = ("n", "info") if about.n_cases is None else ("n", "info", "n_cases", "n_controls", "test")
+    return replace(about, schema={name: kind for name, kind in about.schema.items() if name in names})
 
 
 def _key(batch: int, chunk: int) -> str:

@@ -42,6 +42,7 @@ def write_store(
         checksums = file.create_dataset("checksums", len(variants), _CHECKSUM)
         filled = 0
         for run in rows:
+            file.check()
             end = filled + len(run)
             codes[filled:end] = run
             checksums[filled:end] = _checksums(run.view(np.uint32), np.arange(filled, end))

@@ -78,11 +78,6 @@ def first_line(path: Path) -> str:
     return next(lines_of(path), "")
 
 
-def lines_of(path: Path) -> Iterator[str]:
-    with _opened(path) as text:
-        yield from text
-
-
 def commented_header(path: Path) -> tuple[list[str], int]:
     """The words of the last opening line that starts with a single `#`, and how many opening lines are comments."""
     lines = list(takewhile(lambda line: line.startswith("#") or not line.strip(), lines_of(path)))
