@@ -243,7 +243,8 @@ def test_the_stored_sample_of_version_2_opens_whole():
 @pytest.mark.parametrize("mode", ["r", "r+"])
 def test_files_that_the_user_has_open_in_h5py_are_read(tmp_path, mode):
     folder = shutil.copytree(STORED / "v1", tmp_path / "v1")
+    closed = gwas_mpi.test(model=folder, geno=folder, traits="Y1", out=tmp_path / "closed", **CPU).tables["Y1"]
     with h5py.File(folder / "model.h5", mode) as model, h5py.File(folder / "genotypes.h5", mode):
         found = gwas_mpi.test(model=folder, geno=folder, traits="Y1", out=tmp_path, **CPU).tables["Y1"]
         assert model.attrs["version"] == 1
-    np.testing.assert_allclose(z_scores(found), z_scores(folder / "Y1.assoc.tsv.gz"), atol=1e-3)
+    np.testing.assert_array_equal(z_scores(found), z_scores(closed))

@@ -65,7 +65,7 @@ def test_a_p_value_is_the_share_of_permutations_that_score_as_high(shape, count)
     # The variants are their own permutations: the 30th and the 300th highest have p = 0.001 and 0.01.
     for rank, error in ((30, 1.8), (300, 1.3)):
         variant = np.argsort(-size)[rank - 1]
-        normal = 2 * stats.norm.sf(size[variant] / size.std())  # no p-value is made smaller than this
+        normal = 2 * stats.norm.sf(size[variant] / np.mean(size**2) ** 0.5)  # no p-value is made smaller than this
         assert 1 / error < 10 ** -found.neg_log10_p[variant] / max(rank / len(size), normal) < 1.25 * error
     assert (found.more["test"][np.argsort(-size)[:30]] == b"spa").all()
     np.testing.assert_allclose(
@@ -99,6 +99,15 @@ def test_a_normal_trait_keeps_the_plain_test(exact):
     assert set(found.more["test"].ravel()) - {b"NA"} == {b"t" if exact else b"score"}
     for y, beta in zip(values, found.beta, strict=True):
         np.testing.assert_allclose(beta, reference.score_test(dosages * 1.0, y, covariates)[0], atol=1e-4)
+
+
+def test_a_strong_variant_is_not_weakened_by_the_skew_that_it_causes():
+    rng, n = np.random.default_rng(14), 3000
+    dosages = with_count(rng, 1, n, 60)
+    y = 3 * dosages[0] + rng.standard_normal(n)
+    np.testing.assert_allclose(
+        z_of(results(dosages, y))[0], reference.score_test(dosages * 1.0, y, dosages[:0])[1], 1e-4
+    )
 
 
 def variances_of(values, covariates):

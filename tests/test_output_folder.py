@@ -16,7 +16,7 @@ from pathlib import Path
 import bgen_files
 import numpy as np
 import pytest
-from support import cli, read_bed, read_table, run, write_table
+from support import cli, read_bed, read_table, run, write_bed, write_table
 
 import gwas_mpi
 from gwas_mpi import GwasError
@@ -248,13 +248,19 @@ def test_a_write_past_the_size_limit_names_its_file(tmp_path, command, options, 
 
 @pytest.mark.parametrize("no_report", [True, False])
 def test_the_log_has_each_warning_of_the_report(tmp_path, no_report):
-    traits = read_table(TABLES["pheno"])
-    values = {"wild": np.random.default_rng(0).standard_t(2, len(traits["IID"])), "flat": np.ones(len(traits["IID"]))}
-    run(tmp_path, **GENO, pheno=write_table(tmp_path / "p", values, traits["IID"]), no_report=no_report)
-    logged = re.findall(r"WARNING (wild|flat): (The trait has|`run` could)(.*)", (tmp_path / "run.log").read_text())
+    rng, n = np.random.default_rng(0), 400
+    batch = np.arange(n) % 2
+    dosages = rng.binomial(2, 0.3 + 0.2 * batch * (np.arange(2400) >= 1200)[:, None], (2400, n)) * 1.0
+    chromosomes = np.arange(1200) // 300 + 1
+    clean, confounded = (
+        write_bed(tmp_path / f"g{i}", rows, chromosomes) for i, rows in enumerate(np.split(dosages, 2))
+    )
+    pheno = write_table(tmp_path / "p", {"wild": batch + rng.standard_normal(n), "flat": np.ones(n)})
+    run(tmp_path, geno=clean, test_geno=confounded, pheno=pheno, no_report=no_report)
+    logged = re.findall(r"WARNING (wild|flat): (The statistics|`run` could)(.*)", (tmp_path / "run.log").read_text())
     shown = gwas_mpi.report(out=tmp_path, locus_plots=0, **CPU).traits
     assert [trait for trait, *_ in logged] == [name for name in shown for _ in range(shown[name].n_warnings)]
-    assert re.match(r" heavy tails .*--inverse-normal", logged[0][2])
+    assert re.match(r" look inflated .*batch effect", logged[0][2])
 
 
 def test_a_report_reads_each_folders_genotypes_as_its_tests_did(small, tmp_path):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import gwas_mpi
 from gwas_mpi import GwasError
-from gwas_mpi.commands.test import TestStep as Step
+from gwas_mpi.commands.association_records import AssociationRecords
 from gwas_mpi.errors import StoppedError
 from gwas_mpi.runtime import inputs, opening, parts, session
 
@@ -128,7 +128,7 @@ def test_two_releases_never_share_a_table(tmp_path, monkeypatch, whole):
         as_release(patch, "0.3.9")
         for out, task in (("mixed", 1), ("older", 1), ("older", 2), ("holed", 1), ("holed", 2)):
             gwas_mpi.test(**MODEL, out=tmp_path / out, task=f"{task}/2")
-        patch.setattr(Step, "_publish", stop)
+        patch.setattr(AssociationRecords, "write", stop)
         with pytest.raises(StoppedError):
             gwas_mpi.test(**MODEL, out=tmp_path / "killed")
     with pytest.raises(GwasError, match=r"--task 2/2, with release 0\.3\.9; or run them all with this one"):
@@ -156,8 +156,14 @@ FILTERS = "Filters(keep=None, remove=None, extract=None, exclude=None)"
 
 
 def test_the_parts_of_release_0_3_0_are_merged_and_its_results_known_again(tmp_path, monkeypatch, whole):
-    for task in (1, 2):
-        gwas_mpi.test(**MODEL, out=tmp_path, task=f"{task}/2")
+    with monkeypatch.context() as patch:  # that release's columns
+        patch.setattr("gwas_mpi.assoc.linear.LinearTest.schema", {})
+        patch.setattr("gwas_mpi.assoc.tally.OF_ANY_TRAIT", {})
+        patch.setattr("gwas_mpi.assoc.tally.OF_DISEASE", {})
+        for task in (1, 2):
+            gwas_mpi.test(**MODEL, out=tmp_path, task=f"{task}/2")
+        old = texts(gwas_mpi.test(**MODEL, out=tmp_path / "old"))
+    assert old["Y1"].partition(b"\n")[0].endswith(b"rsid\tn")
     [folder] = tmp_path.glob("checkpoints/*")
     testing = "Testing(correction='firth', weights=None, chr=(), region=None, min_mac=0, min_maf=0.0)"
     model = json.loads((folder / "task-1-of-2.json").read_text())["record"]["model_identity"]
@@ -170,7 +176,7 @@ def test_the_parts_of_release_0_3_0_are_merged_and_its_results_known_again(tmp_p
         path.write_text(json.dumps(mark))
     with monkeypatch.context() as patch:
         patch.setattr(CHUNK, None)
-        assert texts(gwas_mpi.merge(out=tmp_path, **CPU)) == whole
+        assert texts(gwas_mpi.merge(out=tmp_path, **CPU)) == old
     assert set(json.loads((tmp_path / "run.json").read_text())["outputs"].values()) == {step}
     assert texts(gwas_mpi.test(**MODEL, out=tmp_path)) == whole  # with no --overwrite
 

@@ -199,6 +199,7 @@ def test_released_options_keep_their_fingerprints_and_records(small, tmp_path):
     plain_test(small, pheno=small.pheno, covar=small.covar, traits="Y1", out=tmp_path)
     record = json.loads((tmp_path / "run.json").read_text())
     gwas_mpi.report(out=tmp_path, **CPU)
+    record["outputs"] = json.loads((tmp_path / "run.json").read_text())["outputs"]
     (n_warnings,) = read_table(tmp_path / "report.tsv")["n_warnings"]
     assert record["options"]["covar"] == str(small.covar)
     for added in ("covariates", "by", "id_column", "inverse_normal_traits", "inverse_normal_residuals"):

@@ -37,6 +37,15 @@ def test_stored_files_still_give_their_results(tmp_path, version):
             # The stored row has the one-parameter estimate, 4.098. This beta is that of `reference.exact_firth`.
             strong = expected["rsid"] == "v1_26000000"
             expected["beta"][strong], expected["standard_error"][strong] = 5.0646, 0.8864
+        if version == "v1" and path.name.startswith("Y1"):
+            # A strong variant skews this trait. The stored rows have the normal tail, which overstates.
+            corrected = found["test"] == "spa"
+            assert corrected.sum() == 8
+            np.testing.assert_array_less(expected["standard_error"][corrected], found["standard_error"][corrected])
+            np.testing.assert_array_less(
+                found["standard_error"][corrected], 1.07 * expected["standard_error"][corrected]
+            )
+            expected["standard_error"][corrected] = found["standard_error"][corrected]
         for column in ("base_pair_location", "beta", "standard_error", "n"):
             np.testing.assert_allclose(found[column], expected[column], rtol=1e-3, atol=1e-5)
 

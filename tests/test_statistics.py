@@ -75,6 +75,7 @@ def test_the_maf_exponent_is_learned(tmp_path):
     assert learned[1] > learned[0] + 0.5
 
 
+@pytest.mark.slow
 def test_many_small_populations_with_their_own_environments_do_not_inflate(tmp_path):
     design = {"samples": 2500, "variants": 12_000, "chromosomes": 6, "populations": 36, "fst": 0.06, "siblings": 0}
     result = analyse(tmp_path, **design, ancestry_variance=0.2, h2=0.3)[1]

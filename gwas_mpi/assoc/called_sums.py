@@ -159,7 +159,7 @@ def _loadings(x: np.ndarray, weights: np.ndarray, basis: np.ndarray) -> np.ndarr
 @fast_kernel
 def _adjusted_sums(x: np.ndarray, coefficients: np.ndarray, sums: CalledSums) -> tuple[float, float, float]:
     """Adjusts `x`, and returns its score, information and variance among the called."""
-    score = information = variance = 0.0
+    score = information = variance = np.float64(0)
     for start in range(0, len(x), _RUN):
         run = x[start : start + _RUN]
         for c in range(len(coefficients)):

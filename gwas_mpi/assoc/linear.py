@@ -92,7 +92,9 @@ class LinearTest(AssociationTest):
             plain.append(self._weighted_squares.plain)
             squared.append(self._weighted_squares.squared)
         self._bundle = Bundle(backend, self.sets, plain, squared, uncalled=[self._needs_refit.columns])
-        self._rows = (residuals, variances)
+        self._rows = backend.all_to_host([residuals, variances])
+        if backend.card:  # so that no batch waits for it
+            self._shared()
         self._host_nulls: dict[int, SampleNull] = {}
         self._permutations: dict[int, Permutations] = {}
 
@@ -109,7 +111,7 @@ class LinearTest(AssociationTest):
     def _on_host(self, trait: int) -> SampleNull:
         """Made when it is first needed, as is `_permutations_of`. Two threads that both make it make the same."""
         if trait not in self._host_nulls:
-            residual, variances = self._backend.all_to_host([rows[trait] for rows in self._rows])
+            residual, variances = (rows[trait] for rows in self._rows)
             is_sandwich = trait in self._unequal and not self._is_weighted[trait]
             weights = (variances > 0).astype(np.float32) if is_sandwich else variances
             self._host_nulls[trait] = SampleNull(self._shared(), residual, weights, variances)

@@ -11,6 +11,7 @@ import numpy as np
 from gwas_mpi.assoc.host import SampleNull, SharedBasis
 from gwas_mpi.assoc.inversion import ResidualShape, log_p_values
 from gwas_mpi.backend.arrays import namespace, on_host
+from gwas_mpi.backend.cpu.carriers import adjusted_row
 from gwas_mpi.backend.layout import Array
 from gwas_mpi.core.distributions import NOMINAL_Z, normal_deviates
 
@@ -18,6 +19,9 @@ _NOT_NORMAL = 11.0
 """The Jarque-Bera statistic that 4 normal traits in 1,000 pass."""
 _MOST_ERROR = 0.05
 """In ln p: the normal tail is kept where the terms that it lacks add up to less."""
+_CERTAIN_Z = 5.5
+_MAJOR_SHARE = 0.01
+"""A hit that is this certain, and explains this much, keeps the normal tail if the trait is normal but for it."""
 _OUTLIER = 4.0
 """In standard deviations. Nearer residuals are so many that it does not matter whether one is drawn twice."""
 _MAX_OUTLIERS = 16
@@ -65,13 +69,15 @@ class Permutations(NamedTuple):
     deviations: np.ndarray  # float32 [n_samples]: of the residual in each, and 0 where it is missing
     n_observed: int
     shape: ResidualShape
+    residuals: np.ndarray  # float32 [n_samples], standardised
 
     @staticmethod
     def of(null: SampleNull) -> "Permutations":
         deviations = np.sqrt(null.variances)
         observed = deviations > 0
-        residuals = (null.residual[observed] / deviations[observed]).astype(float)
-        return Permutations(null.basis, deviations, len(residuals), _shape(residuals / residuals.std()))
+        residuals = null.residual / np.where(observed, deviations, 1)
+        own = residuals[observed].astype(float)
+        return Permutations(null.basis, deviations, len(own), _shape(own / own.std()), residuals)
 
     def deviates(
         self,
@@ -82,16 +88,19 @@ class Permutations(NamedTuple):
         z: np.ndarray,
         variances: np.ndarray,
     ) -> np.ndarray:
-        """The |z| that has the p-value of each of these rows of `genotypes`.
+        """The |z| that has the p-value of each of these rows of `genotypes`; infinite if the normal one holds.
 
         Each has its `Batch.values`, its `coefficients` on the basis, its signed `z`, and the variance of its score
         among independent samples.
         """
+        words = genotypes.view(np.uint64)
+        values = np.ascontiguousarray(values, np.float32)
+        coefficients = np.ascontiguousarray(coefficients, np.float32)
         log_p = log_p_values(
-            words=genotypes.view(np.uint64),
+            words=words,
             variants=variants,
-            values=np.ascontiguousarray(values, np.float32),
-            coefficients=np.ascontiguousarray(coefficients, np.float32),
+            values=values,
+            coefficients=coefficients,
             z=z,
             variances=variances,
             basis=self.basis.rows,
@@ -100,7 +109,18 @@ class Permutations(NamedTuple):
             n_observed=self.n_observed,
             shape=self.shape,
         )
-        return normal_deviates(log_p)
+        deviates = normal_deviates(log_p)
+        is_major = (deviates > _CERTAIN_Z) & (deviates < np.abs(z)) & (z**2 > _MAJOR_SHARE * self.n_observed)
+        for j in np.flatnonzero(is_major).tolist():
+            if self._is_normal_given((words[variants[j]], values[j], coefficients[j])):
+                deviates[j] = np.inf
+        return deviates
+
+    def _is_normal_given(self, variant: tuple) -> bool:
+        """Whether it is this variant's own effect that makes the trait look skewed."""
+        a = adjusted_row(variant, self.basis.rows) * self.deviations
+        left = self.residuals - a @ self.residuals / (a @ a) * a
+        return bool(SkewScreen(left[None], (self.deviations[None] > 0) * 1.0).is_normal.all())
 
 
 def _shape(residuals: np.ndarray) -> ResidualShape:

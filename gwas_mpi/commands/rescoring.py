@@ -26,7 +26,8 @@ def _has_unequal_variances(null: NullModel) -> bool:
 
 def in_doubt(genome: Genome, null: NullModel) -> np.ndarray:
     """Marks the variants whose score may not have the variance that a pass takes it to have."""
-    return (genome.genotypes.plan.counts[:, MISSING] > 0) | _has_unequal_variances(null)
+    are_all = null.offset.absorption is not None or _has_unequal_variances(null)
+    return (genome.genotypes.plan.counts[:, MISSING] > 0) | are_all
 
 
 def rescore(

@@ -28,7 +28,6 @@ class Chapter:
     """What could not be read."""
     gain: float | None = None
     """In effective sample size."""
-    kurtosis: float | None = None
     quantiles: Quantiles | None = None
     classes: dict[int, Quantiles] = field(default_factory=dict)
     """By class of minor allele frequency."""

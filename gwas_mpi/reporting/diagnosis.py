@@ -12,7 +12,6 @@ from gwas_mpi.reporting.statistics import TAIL, Quantiles
 
 _LEAST_VARIANTS = 1000
 """With fewer, lambda GC is too noisy to judge."""
-_HEAVY_KURTOSIS = 4
 _POLYGENIC_LAMBDA = 3
 """Above this even a heritable trait gets a warning, since confounding also passes for heritability."""
 _RARE_CLASSES = (0, 1)
@@ -76,9 +75,6 @@ def of_chapter(chapter: Chapter, how_tested: HowTested) -> Iterator[Note]:
     if h2 is not None and abs(h2 - 0.5) > 0.5 + 3 * (summary["h2_standard_error"] or 0):
         text = "Relatives or ancestry that share an environment can cause this, and so can a few very large effects."
         yield Note(f"The heritability estimate, {words.number(h2, '.2f')}, is outside 0 to 1.", text, warns=True)
-    if (chapter.kurtosis or 0) > _HEAVY_KURTOSIS:
-        text = "Rare variants that its outliers carry will get p-values that are too small. Use --inverse-normal."
-        yield Note(f"The trait has heavy tails (excess kurtosis {chapter.kurtosis:,.0f}).", text, warns=True)
     if summary.get("converged") and summary["sparsity"] is None:
         text = "No prior predicted held-out samples better than the covariates do, so the model adds no power here."
         yield Note("The trait has no polygenic predictor.", text)
@@ -133,11 +129,9 @@ def _of_rare_variants(chapter: Chapter) -> Iterator[Note]:
     expected = sum(part.n for part in rare) * max(10.0**-TAIL, common_rate)
     in_tail = sum(part.n_in_tail for part in rare)
     if in_tail >= 10 and in_tail > 3 * expected:
-        binary = chapter.summary.get("n_cases") is not None
-        causes = "calling errors" if binary else "calling errors, or outliers: try --inverse-normal"
         yield Note(
             "Rare variants have more small p-values than common ones.",
             f"{in_tail:,} under 1% have p < {words.p_value(TAIL)}, where {expected:,.1f} would match the rest. Unless "
-            f"they gather in a few genes, suspect {causes}. --min-mac leaves out the rarest.",
+            f"they gather in a few genes, suspect calling errors. --min-mac leaves out the rarest.",
             warns=True,
         )

@@ -12,7 +12,7 @@ from gwas_mpi.io.results import model_file
 from gwas_mpi.io.results.findings import Findings, given_paths, model_folder
 from gwas_mpi.io.tables.samples import Samples
 from gwas_mpi.options.common import Tables
-from gwas_mpi.reporting.statistics import adjusted, effective_gain, excess_kurtosis
+from gwas_mpi.reporting.statistics import adjusted, effective_gain
 from gwas_mpi.study.groups import TraitGroup, align_model
 from gwas_mpi.study.tables import read_study
 
@@ -36,7 +36,6 @@ class Phenotype:
     n_cases: int | None
     values: np.ndarray
     """Adjusted for the covariates, over the genotyped samples; NaN where missing."""
-    kurtosis: float
     gain: float | None = None
 
 
@@ -95,4 +94,4 @@ class Phenotypes:
         own = adjusted(trait, covariates)
         values = np.full(self._n_samples, np.nan)
         values[rows >= 0] = own[rows[rows >= 0]]
-        return Phenotype(int(trait.observed.sum()), trait.n_cases, values, excess_kurtosis(own), gain)
+        return Phenotype(int(trait.observed.sum()), trait.n_cases, values, gain)

@@ -79,8 +79,3 @@ def adjusted(trait: Trait, covariates: np.ndarray) -> np.ndarray:
     basis = orthonormal_basis(with_intercept(covariates), trait.observed)
     residual = project_out(np.nan_to_num(trait.values), basis, trait.observed)
     return np.where(trait.observed, residual + np.nanmean(trait.values), np.nan)
-
-
-def excess_kurtosis(values: np.ndarray) -> float:
-    centred = values[~np.isnan(values)] - np.nanmean(values)
-    return float(np.mean(centred**4) / np.mean(centred**2) ** 2 - 3)

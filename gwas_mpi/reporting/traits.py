@@ -99,7 +99,6 @@ class TraitReporter:
         if found := self._phenotype:
             self.chapter.summary = {"n": found.n, "n_cases": found.n_cases} | self.chapter.summary
             self.chapter.gain = found.gain
-            self.chapter.kurtosis = found.kurtosis if found.n_cases is None else None
 
     def _read_p_values(self, paths: list[Path], others: dict[str, pa.DataType]) -> Track | None:
         least = min(TAIL, self._threshold)
