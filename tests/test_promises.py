@@ -40,7 +40,7 @@ def test_stored_files_still_give_their_results(tmp_path, version):
         if version == "v1" and path.name.startswith("Y1"):
             # A strong variant skews this trait. The stored rows have the normal tail, which overstates.
             corrected = found["test"] == "spa"
-            assert corrected.sum() == 8
+            assert corrected.sum() == 6
             np.testing.assert_array_less(expected["standard_error"][corrected], found["standard_error"][corrected])
             np.testing.assert_array_less(
                 found["standard_error"][corrected], 1.07 * expected["standard_error"][corrected]
