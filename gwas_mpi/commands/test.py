@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from gwas_mpi.commands.association_pass import AssociationPass, Tested
 from gwas_mpi.commands.association_records import AssociationRecords
 from gwas_mpi.commands.base import command
 from gwas_mpi.commands.frames import AssociationTables
+from gwas_mpi.commands.pass_part import PassPart
 from gwas_mpi.core.families import FAMILIES, GAUSSIAN, Family
 from gwas_mpi.core.records import samples_left, variants_left
 from gwas_mpi.errors import GwasError, few
@@ -31,6 +33,8 @@ BATCH_TRAITS = 128
 """The most of a *batch* of traits, which share a record in the checkpoints. Tasks on any machine must agree on both."""
 _SHARE_OF_GPU = 0.5
 """Of its free memory, for the traits of a pass. The rest is for the threads' genotypes."""
+_PASS_GROUPS = 8
+"""The most in a pass. Each thread holds a piece of genotypes for each, of about 16 MB."""
 _MASKED_CALLS, _MASKED_DOSAGES = 0.9, 0.6
 """Above this share of the files' samples, masking the others out of the products costs less than copying the rest."""
 
@@ -41,6 +45,16 @@ class TestResult(AssociationTables):
     """Each trait's association table. An array task has none until `merge`."""
     failed: dict[str, str]
     """Why each of the other traits has no results."""
+
+
+class _PlannedPart(NamedTuple):
+    """A `PassPart` whose traits are not in memory yet."""
+
+    view: GroupView
+    is_read: np.ndarray
+    names: list[str]
+    batch_size: int
+    n_bytes: int
 
 
 @command
@@ -96,12 +110,8 @@ class TestStep:
         log = session.checkpoints(fingerprint(self._step, list(dataset.families)))
         records = AssociationRecords(log, self._layouts, self._chunks)
         with session.progress.stage("Testing variants"):
-            for one_pass, batch_size in self._passes():
-                own = {}
-                for start in range(0, len(one_pass.tables), batch_size):
-                    traits = slice(start, start + batch_size)
-                    own[records.add_batch(one_pass.tables[traits])] = traits
-                self._run_pass(one_pass, own, records)
+            for planned in self._passes():
+                self._run_pass(planned, records)
         if session.task.count > 1:
             return TestResult({}, session.failed)
         log.sync()
@@ -114,8 +124,24 @@ class TestStep:
         paths = {trait: session.output.path / self._layouts.files(trait)[0] for trait in dataset.families}
         return TestResult(paths, session.failed)
 
-    def _passes(self) -> Iterator[tuple[AssociationPass, int]]:
-        """Each reading of the genotypes, with the size of its batches. A CPU takes one, and a GPU all that fit."""
+    def _passes(self) -> Iterator[list[_PlannedPart]]:
+        """Each reading of the genotypes: as many consecutive parts as fit together. They are the same on all ranks."""
+        session = self._session
+        # A GPU holds two chromosomes' columns at a time.
+        free = int(_SHARE_OF_GPU * session.usable_memory()) // 2
+        on_gpus = session.ranks.allgather(free if session.backend.card else None)
+        most_bytes = min(BATCH_BYTES if own is None else own for own in on_gpus)
+        parts: list[_PlannedPart] = []
+        for part in self._parts(bytes_on_gpu=0 if None in on_gpus else most_bytes):
+            if parts and not _fit_together([*parts, part], most_bytes):
+                yield parts
+                parts = []
+            parts.append(part)
+        if parts:
+            yield parts
+
+    def _parts(self, bytes_on_gpu: int) -> Iterator[_PlannedPart]:
+        """On a CPU each has one batch, and on a GPU all that fit."""
         dataset = self._dataset
         for group in dataset.groups:
             is_read = self._samples_to_read(group)
@@ -123,13 +149,14 @@ class TestStep:
             # The size of a batch is part of the checkpoints' format, and does not count `--condition`.
             unconditioned = _bytes_a_trait(view, view.n_covariates - len(dataset.conditioned), group.size)
             batch_size = int(np.clip(BATCH_BYTES // unconditioned, 1, BATCH_TRAITS))
-            n_batches = max(1, self._traits_on_gpu(_bytes_a_trait(view, view.n_covariates, group.size)) // batch_size)
+            bytes_a_trait = _bytes_a_trait(view, view.n_covariates, group.size)
+            n_batches = max(1, min(BATCH_TRAITS, bytes_on_gpu // bytes_a_trait) // batch_size)
             size = n_batches * batch_size
             for family in FAMILIES:
                 names = [trait for trait in group.traits if dataset.families[trait] is family]
                 for start in range(0, len(names), size):
                     own = names[start : start + size]
-                    yield AssociationPass(dataset, view, is_read, own, self._options, self._layouts), batch_size
+                    yield _PlannedPart(view, is_read, own, batch_size, len(own) * bytes_a_trait)
 
     def _samples_to_read(self, group: TraitGroup) -> np.ndarray:
         least_share = _MASKED_DOSAGES if self._dataset.files.has_dosages else _MASKED_CALLS
@@ -137,28 +164,37 @@ class TestStep:
             return np.ones(len(group.rows), bool)
         return group.has_sample
 
-    def _traits_on_gpu(self, bytes_a_trait: int) -> int:
-        """The same on all ranks, and 0 if one has no GPU. Two chromosomes' columns are held at a time."""
+    def _run_pass(self, planned: Sequence[_PlannedPart], records: AssociationRecords) -> None:
         session = self._session
-        free = _SHARE_OF_GPU * session.usable_memory()
-        n_fitting = int(free // (2 * bytes_a_trait)) if session.backend.card else 0
-        return min(BATCH_TRAITS, *session.ranks.allgather(n_fitting))
+        batches: dict[PassPart, dict[int, slice]] = {}  # each part's traits, by the number of their batch
+        for view, is_read, names, batch_size, _ in planned:
+            part = PassPart(self._dataset, view, is_read, names, self._options)
+            runs = (slice(start, start + batch_size) for start in range(0, len(names), batch_size))
+            batches[part] = {records.add_batch(part.tables[traits]): traits for traits in runs}
 
-    def _run_pass(self, one_pass: AssociationPass, batches: dict[int, slice], records: AssociationRecords) -> None:
-        """`batches` are the pass's traits, by the number of their batch."""
-        session = self._session
+        def lacking(chunk: int) -> list[PassPart]:
+            return [part for part, own in batches.items() if not all(records.has(batch, chunk) for batch in own)]
+
+        def test_and_keep(chunk: int, test_chunk: Callable[[], dict[PassPart, Tested]]) -> None:
+            for part, tested in test_chunk().items():
+                for batch, own in batches[part].items():
+                    records.put(batch, chunk, tested, own)
+
         sizes = np.array([chunk.n_variants for chunk in self._chunks])
-        mine = session.own_work(sizes, lambda chunk: all(records.has(batch, chunk) for batch in batches))
-
-        def test_and_keep(chunk: int, test_chunk: Callable[[], Tested]) -> None:
-            tested = test_chunk()
-            for batch, own in batches.items():
-                records.put(batch, chunk, tested, own)
-
-        tests = zip(mine, one_pass.jobs([self._chunks[chunk] for chunk in mine]), strict=True)
+        mine = session.own_work(sizes, lambda chunk: not lacking(chunk))
+        one_pass = AssociationPass(self._dataset, list(batches), self._options, self._layouts)
+        tests = zip(mine, one_pass.jobs([(self._chunks[chunk], lacking(chunk)) for chunk in mine]), strict=True)
         jobs = (partial(test_and_keep, chunk, test_chunk) for chunk, test_chunk in tests)
         for n_done, _ in enumerate(in_threads(jobs, len(mine)), 1):
             session.progress.update(n_done, len(mine))
+
+
+def _fit_together(parts: Sequence[_PlannedPart], most_bytes: int) -> bool:
+    return (
+        sum(part.n_bytes for part in parts) <= most_bytes
+        and sum(len(part.names) for part in parts) <= BATCH_TRAITS  # each thread holds a chunk's rows for each
+        and len({part.view for part in parts}) <= _PASS_GROUPS
+    )
 
 
 def _bytes_a_trait(view: GroupView, n_covariates: int, n_samples: int) -> int:

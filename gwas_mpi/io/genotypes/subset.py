@@ -35,11 +35,17 @@ class SampleSubset:
 
     def copy(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Writes the kept samples of `rows` [n, ceil(n_file_samples / 4) or padded] to `out` [n, row_bytes]."""
-        _compress(rows, self._masks, self._first_bit, out.view(np.uint64))
+        if self.is_everyone and rows.shape == out.shape:
+            out[:] = rows
+        else:
+            _compress(rows, self._masks, self._first_bit, out.view(np.uint64))
 
     def copy_levels(self, rows: np.ndarray, out: np.ndarray) -> None:
         """The same for one number a sample. Leaves the padding alone."""
-        _gather(rows, self._index.view(np.uint64), out)
+        if self.is_everyone:
+            out[:, : self.n_samples] = rows[:, : self.n_samples]
+        else:
+            _gather(rows, self._index.view(np.uint64), out)
 
 
 @kernel
