@@ -223,6 +223,16 @@ def test_a_few_calls_missing_in_cases_do_not_turn_ancestry_into_signal():
     assert np.mean(z_of(results(dosages, y, ancestry[None])) ** 2) == pytest.approx(1, abs=0.25)
 
 
+def test_a_nominal_hit_has_firths_beta_too():
+    rng, n = np.random.default_rng(15), 4000
+    dosages, cases = rng.binomial(2, 0.1, (300, n)), rng.random(n) < 0.1
+    found = results(dosages, cases, family=BINOMIAL)[0]
+    hits = np.flatnonzero(np.abs(z_of(found)) > 2)
+    assert len(hits) > 8
+    exact = [reference.exact_firth(dosages[j] * 1.0, cases, np.ones((1, n)), 0.0)[0] for j in hits]
+    np.testing.assert_allclose(found.beta[hits], exact, rtol=0.03)
+
+
 def test_a_refitted_variant_does_not_depend_on_its_neighbours():
     rng, n = np.random.default_rng(11), 2000
     cases = rng.random(n) < 0.2

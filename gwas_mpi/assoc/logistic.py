@@ -4,7 +4,7 @@ With p the null model's probabilities, W = p (1 - p), and x the variant adjusted
 
     z = x'(y - p) / sqrt(ratio * x'Wx)        beta = x'(y - p) / x'Wx        standard error = beta / z
 
-Where the tail is corrected, or the effect is clear, beta is Firth's estimate instead. That of `tails` has one
+Where the tail is corrected, or the effect is clear or large, beta is Firth's estimate instead. That of `tails` has one
 parameter. A variant that moves the null model too far for it gets the full fit of `firth`. Where calls are not missing
 at random, p and W are those of `called`.
 """
@@ -39,6 +39,8 @@ _FAR_Z = 5
 """This far out, even a slight skew changes the p-value."""
 _CLEAR_Z = 4
 """Beyond this, beta is worth a better fit. Only 6 in 100,000 null variants pay for one, however few the cases."""
+_LARGE_EFFECT = 0.08
+"""In log odds. The score's estimate errs by up to 0.4 times the effect, as a share of it, and may err by 3%."""
 _MOST_MOVED = 0.04
 """The one-parameter estimate errs by up to about half of `Tails.moved`, and may err by 3%."""
 _NO_INFORMATION = 1e-6
@@ -69,7 +71,8 @@ class _Table:
         z = np.abs(self.beta[cells] / self.error[cells])
         is_skewed = (self.rarest[cells] < _RARE) | (information < _LITTLE_INFORMATION) | (z > _FAR_Z)
         self.is_skewed[cells] = is_skewed & (z > NOMINAL_Z)
-        return self.is_skewed[cells] | (z > _CLEAR_Z)
+        is_large = (z > NOMINAL_Z) & (np.abs(self.beta[cells]) > _LARGE_EFFECT)
+        return self.is_skewed[cells] | is_large | (z > _CLEAR_Z)
 
 
 class LogisticTest(AssociationTest):
