@@ -77,11 +77,7 @@ def test_hits_are_fine_mapped_under_the_model_that_found_them(small, small_run, 
         table, tested = read_table(path), read_table(small_run.tables[trait])
         assert set(tested["rsid"][tested["p_value"] < 5e-8]) < set(table["rsid"]) < set(tested["rsid"])
         for column, tolerance in (("neg_log_10_p_value", 0.05), ("effect_allele_frequency", 1e-5), ("n", 0)):
-            rows = np.isin(tested["rsid"], table["rsid"])
-            expected = tested[column][rows]
-            if column == "neg_log_10_p_value":
-                # Strong effects skew these traits. `test` adds the two tails, and `finemap` doubles the heavier one.
-                expected = np.clip(table[column], 0.98 * expected, expected)
+            expected = tested[column][np.isin(tested["rsid"], table["rsid"])]
             np.testing.assert_allclose(table[column], expected, rtol=tolerance / 5, atol=tolerance)
         np.testing.assert_allclose(read_table(both.tables[trait])["pip"], table["pip"], atol=1e-3)
         causal = set(truth["rsid"][truth["trait"] == trait])
