@@ -1,6 +1,6 @@
 """Null calibration and bias of the default settings, with no kinship file and no ancestry among the covariates.
 
-    python benchmarks/calibration.py --work DIR [--mice MICE_FOLDER]
+    python benchmarks/calibration.py --work DIR
 
 Each figure is a mean over traits, with its standard error.
 """
@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 from measures import Truth
-from mice import unpack
 from tools import gwas_mpi, simulate
 
 REFERENCE = {"samples": 20_000, "variants": 44_000}
@@ -30,14 +29,10 @@ def mean_and_error(values, digits):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--mice", type=Path)
     parser.add_argument("--traits", type=int, default=32)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     cohorts = {name: REFERENCE | design for name, design in COHORTS.items()}
-    if options.mice:
-        mice = {"geno": unpack(options.mice, options.work), "polygenicity": [0.002, 0.01, 0.05, 0.2]}
-        cohorts["Mice"] = mice | {"n_traits": 3 * options.traits}
     cohorts["Two populations, by `--calibration ess`"] = REFERENCE | {"options": ["--calibration", "ess"], "seed": 11}
     print("| Cohort | Traits | Null mean chi-square | p < 0.005, over nominal | Slope |\n" + "|---" * 5 + "|")
     for seed, (name, design) in enumerate(cohorts.items(), 10):

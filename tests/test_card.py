@@ -182,7 +182,8 @@ def test_ranks_divide_only_the_card_that_they_share(machine, tmp_path, visible, 
 
 @pytest.mark.slow
 def test_two_ranks_on_two_cards_resume_a_fit(machine, study, tmp_path, monkeypatch):
-    command = ["fit", *words(study), "--traits=Y1", "--memory=1K", "--out", tmp_path]
+    # This cohort would get the exact model, whose last stage is on the host and has no passes to resume.
+    command = ["fit", *words(study), "--traits=Y1", "--memory=1K", "--calibration=ess", "--out", tmp_path]
     with machine(devices=2):
         monkeypatch.setenv("PYTHONPATH", str(HOST_CUDA))
         stopped = signalled(15, "Leaving out each chromosome", *command, interval=1e9, ranks=2, device="cuda")

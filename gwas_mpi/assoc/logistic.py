@@ -39,8 +39,8 @@ _FAR_Z = 5
 """This far out, even a slight skew changes the p-value."""
 _CLEAR_Z = 4
 """Beyond this, beta is worth a better fit. Only 6 in 100,000 null variants pay for one, however few the cases."""
-_LARGE_EFFECT = 0.08
-"""In log odds. The score's estimate errs by up to 0.4 times the effect, as a share of it, and may err by 3%."""
+_MOST_ERROR = 0.02
+"""Of the score's estimate, as a share of it, by a rough rule that must keep it within 3% of Firth's."""
 _MOST_MOVED = 0.04
 """The one-parameter estimate errs by up to about half of `Tails.moved`, and may err by 3%."""
 _NO_INFORMATION = 1e-6
@@ -54,6 +54,8 @@ class _Table:
     sd_ratio: np.ndarray
     rarest: np.ndarray
     """The least of the shares of carriers, others, cases and controls."""
+    imbalance: np.ndarray
+    """|1 - 2 frequency| times |1 - 2 prevalence|."""
     information: np.ndarray
     beta: np.ndarray
     error: np.ndarray
@@ -71,7 +73,9 @@ class _Table:
         z = np.abs(self.beta[cells] / self.error[cells])
         is_skewed = (self.rarest[cells] < _RARE) | (information < _LITTLE_INFORMATION) | (z > _FAR_Z)
         self.is_skewed[cells] = is_skewed & (z > NOMINAL_Z)
-        is_large = (z > NOMINAL_Z) & (np.abs(self.beta[cells]) > _LARGE_EFFECT)
+        size = np.abs(self.beta[cells])
+        # The likelihood's third and fourth derivatives, which the score's estimate ignores.
+        is_large = (z > NOMINAL_Z) & (size * self.imbalance[cells] / 2 + size**2 / 8 > _MOST_ERROR)
         return self.is_skewed[cells] | is_large | (z > _CLEAR_Z)
 
 
@@ -137,6 +141,7 @@ class LogisticTest(AssociationTest):
         table = _Table(
             sd_ratio=np.broadcast_to(np.sqrt(ratio), scores.shape),
             rarest=np.minimum(shares, 1 - shares).min(axis=0),
+            imbalance=np.abs(1 - 2 * shares).prod(axis=0),
             information=np.empty(scores.shape),
             beta=np.empty(scores.shape),
             error=np.empty(scores.shape),
