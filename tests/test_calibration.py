@@ -108,7 +108,7 @@ def test_a_cohort_in_which_everyone_is_related_does_not_inflate(tmp_path, monkey
 
     The cohort stands in for one that is too large, and too thinly related, to get the exact model.
     """
-    monkeypatch.setattr("gwas_mpi.mixed.population.MAX_UNITS", 0)
+    monkeypatch.setattr("gwas_mpi.mixed.population._SMALL", 0)
     monkeypatch.setattr("gwas_mpi.mixed.population._VERY_DENSE", np.inf)
     monkeypatch.setattr("gwas_mpi.core.kinship._CROWDED", np.inf)
     rng = np.random.default_rng(SEED)

@@ -15,7 +15,6 @@ from gwas_mpi.core.kinship import Kinship
 from gwas_mpi.core.records import Failure
 from gwas_mpi.core.screening import unusable_traits
 from gwas_mpi.core.traits import Trait
-from gwas_mpi.mixed.exact.direct import MAX_UNITS
 from gwas_mpi.mixed.heritability import Moments, genotype_moments
 from gwas_mpi.mixed.selection import NoModelError
 from gwas_mpi.progress import Progress
@@ -32,7 +31,9 @@ from gwas_mpi.structure.relatives import find_relatives
 DENSE = 0.05
 """A cohort is dense if `Moments.relatedness` is above this. Below, it moves a null mean by about 2% at most."""
 _VERY_DENSE = 0.5
-"""Above this a large cohort gets the exact model too. Below, as in a biobank, the sparse prior is worth more."""
+"""Above this any cohort gets the exact model. Below, as in a biobank, the sparse prior is worth more."""
+_SMALL = 1000
+"""Up to this many samples the exact model takes a second or two a trait, and a simulated factor is at its noisiest."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def find_structure(
         )
         moments = Moments.from_arrays(saved, kinship, everyone)
     dense = moments.relatedness > DENSE
-    least = DENSE if genotypes.n_samples <= MAX_UNITS else _VERY_DENSE
+    least = DENSE if genotypes.n_samples <= _SMALL else _VERY_DENSE
     is_exact = allow_exact and (moments.relatedness > least or kinship.is_crowded)
     with progress.stage("Separating ancestry by chromosome"):
         # In a dense cohort a component is partly one chromosome's own haplotypes, and as a covariate it would hide
