@@ -37,6 +37,10 @@ def test_stored_files_still_give_their_results(tmp_path, version):
             # The stored row has the one-parameter estimate, 4.098. This beta is that of `reference.exact_firth`.
             strong = expected["rsid"] == "v1_26000000"
             expected["beta"][strong], expected["standard_error"][strong] = 5.0646, 0.8864
+            # The first variant lacks the call of a sample that stands out. These are of a float64 fit without it.
+            for column, in_called in (("beta", 1.6026), ("standard_error", 1.6743)):
+                assert found[column][0] == pytest.approx(in_called, rel=0.01)
+                expected[column][0] = found[column][0]
         if version == "v1" and path.name.startswith("Y1"):
             # A strong variant skews this trait. The stored rows have the normal tail, which overstates.
             corrected = found["test"] == "spa"
