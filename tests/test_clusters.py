@@ -126,13 +126,16 @@ def stuck(tmp_path, monkeypatch):
 
 
 def hurry_until_done(stuck, name):
-    """Gives the stuck jobs of this name their notice early, and restarts any job at once. Returns the logs."""
+    """Gives the stuck jobs of this name their notice early, and restarts any job soon. Returns the logs."""
+    requeued_at = {}
 
     def is_done():
         queue = [line.split() for line in output("squeue", "-h", "-r", "-o", "%i %j %r").splitlines()]
         for job, its_name, reason, *_ in queue:
             if reason == "BeginTime":
-                output("scontrol", "update", f"JobId={job}", "StartTime=now")
+                # SLURM kills a job that starts again before its revoked credential has expired, which takes 5 s here.
+                if time.monotonic() - requeued_at.setdefault(job, time.monotonic()) > 7:
+                    output("scontrol", "update", f"JobId={job}", "StartTime=now")
             elif its_name == name and (stuck / job).exists():
                 (stuck / job).unlink()
                 output("scancel", "--batch", "--signal=USR1", job)
