@@ -201,10 +201,11 @@ class LogisticTest(AssociationTest):
         is_skewed = table.is_skewed[cells]
         score_z = np.abs(table.beta[cells] / table.error[cells])
         beta = sd_ratio * tails.estimate
+        moved = tails.moved(tests)
         for j in np.flatnonzero(np.where(is_skewed, tails.chosen(correction)[0], score_z) > _CLEAR_Z).tolist():
             risks = tests.probabilities[tests.null[j]]
             total_weight = risks @ (1 - risks) * batch.called_share[self._set_of[trait[j]], tests.variant[j]]
-            if tails.moved(tests)[j] <= _MOST_MOVED * total_weight:
+            if moved[j] <= _MOST_MOVED * total_weight:
                 continue
             [x] = batch.rows(tests.variant[j : j + 1], tests.values[j : j + 1], len(risks))
             fit = self._fit_fully(x, trait[j], risks)
