@@ -73,7 +73,7 @@ class Phenotypes:
             self._last = index, self._model.group(index)
         return self._last[1]
 
-    def measure(self, name: str, with_gain: bool = True) -> Phenotype | None:
+    def measure(self, name: str) -> Phenotype | None:
         gain = None
         analysed = self._study.traits if self._study else []
         trait = next((trait for trait in analysed if trait.name == name and trait.observed.any()), None)
@@ -83,7 +83,7 @@ class Phenotypes:
             [trait] = self._model.traits([name])
             covariates = stored.covariates
             rows = group.rows
-            if with_gain and not self._weighted:
+            if not self._weighted:
                 segments = range(len(stored.loco_components) - 1)
                 gain = effective_gain(trait, covariates, [self._model.offsets([name], s)[0] for s in segments])
         elif self._study and trait:

@@ -95,7 +95,7 @@ class TraitReporter:
 
     def _measure(self) -> None:
         if phenotypes := self._context.phenotypes:
-            self._phenotype = phenotypes.measure(self._name, with_gain=not self._context.only_notes)
+            self._phenotype = phenotypes.measure(self._name)
         if found := self._phenotype:
             self.chapter.summary = {"n": found.n, "n_cases": found.n_cases} | self.chapter.summary
             self.chapter.gain = found.gain

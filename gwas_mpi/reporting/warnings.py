@@ -7,7 +7,6 @@ from gwas_mpi.io.results.findings import read_findings
 from gwas_mpi.options.reporting import Reporting
 from gwas_mpi.reporting.chapter import Chapter
 from gwas_mpi.reporting.diagnosis import HowTested
-from gwas_mpi.reporting.sources import Phenotypes, noting
 from gwas_mpi.reporting.traits import Context, chapter_of
 from gwas_mpi.runtime.session import Session
 
@@ -23,12 +22,9 @@ def log_warnings(chapters: Iterable[Chapter]) -> None:
 
 def warn_without_a_report(session: Session) -> None:
     """Collective: logs what a report would warn of in a run's traits and their associations."""
-    folders = [session.output.path]
-    findings = read_findings(folders, session.record)
-    phenotypes = None
-    with noting([]):
-        phenotypes = Phenotypes(findings, folders, samples=None)
-    context = Context(Reporting(), HowTested.of(session.record), None, phenotypes, n_plots=0, only_notes=True)
+    findings = read_findings([session.output.path], session.record)
+    how_tested = HowTested.of(session.record)
+    context = Context(Reporting(), how_tested, reference=None, phenotypes=None, n_plots=0, only_notes=True)
     mine = session.ranks.share(len(findings.traits))
     own = []
     with session.progress.stage("Checking the results"):
